@@ -1,0 +1,1 @@
+//! Generated CUDA and OpenCL declarations, loaded at run time.

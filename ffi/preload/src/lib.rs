@@ -1,0 +1,1 @@
+//! The preload library: the CUDA interposer and its engines.

@@ -1,0 +1,1 @@
+//! Settings and statistics that the command and the preload library share.

@@ -1,0 +1,1 @@
+//! The C surface of the HPVM runtime.

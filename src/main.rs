@@ -1,0 +1,3 @@
+//! The `ulms` command.
+
+fn main() {}
