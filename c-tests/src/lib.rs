@@ -1,0 +1,5 @@
+//! Builds C programs and the workspace's shared libraries for tests. Every failure is a panic.
+
+mod build;
+
+pub use build::{CProgram, repository, shared_library, shared_library_with_feature};
