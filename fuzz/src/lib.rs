@@ -1,0 +1,20 @@
+//! The checks that the fuzzer drives. Each module has a `check(&[u8])` that panics on a fault, and
+//! a one-line binary of the same name in `src/bin/`.
+
+/// Makes a binary out of `check`: libFuzzer's target under `--cfg fuzzing`, and otherwise a
+/// program that replays the files named on its command line.
+#[macro_export]
+macro_rules! target {
+    ($check:path) => {
+        #[cfg(fuzzing)]
+        libfuzzer_sys::fuzz_target!(|input: &[u8]| $check(input));
+
+        #[cfg(not(fuzzing))]
+        fn main() -> std::io::Result<()> {
+            for path in std::env::args_os().skip(1) {
+                $check(&std::fs::read(path)?);
+            }
+            Ok(())
+        }
+    };
+}
