@@ -4,4 +4,7 @@
 
 extern crate alloc;
 
+pub mod arena;
+pub mod arguments;
+
 mod sync;

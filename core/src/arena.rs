@@ -1,0 +1,192 @@
+//! Where a program's allocations go in the reserved addresses, and which pages they need.
+
+use alloc::collections::{BTreeMap, BTreeSet, btree_map::Entry};
+use core::ops::Range;
+
+/// The driver aligns every allocation to this, and programs rely on it.
+const SMALL_ALIGNMENT: u64 = 512;
+/// The driver rounds allocations of over half this size up to a multiple of it. Doing the same means
+/// that a job which fits without paging also fits with it.
+pub const GRANULE: u64 = 2 << 20;
+/// From this many pages up, an allocation starts on a page boundary, so its tensors share fewer pages.
+const PAGES_WORTH_ALIGNING: u64 = 4;
+/// How many holes that are large enough, but badly aligned, to try before taking a roomy one.
+const TIGHT_HOLES_TO_TRY: usize = 8;
+
+/// A best-fit allocator of addresses, with a count of the users of each page.
+pub struct Arena {
+    page_bytes: u64,
+    /// Start to end. No two holes are adjacent.
+    holes: BTreeMap<u64, u64>,
+    /// The same holes, as (length, start).
+    holes_by_length: BTreeSet<(u64, u64)>,
+    /// Page address to the number of occupied ranges that overlap it; never zero.
+    users: BTreeMap<u64, u32>,
+}
+
+impl Arena {
+    /// An empty arena over `addresses`. `page_bytes` is a power of two.
+    pub fn new(addresses: Range<u64>, page_bytes: u64) -> Self {
+        let mut arena = Self {
+            page_bytes,
+            holes: BTreeMap::new(),
+            holes_by_length: BTreeSet::new(),
+            users: BTreeMap::new(),
+        };
+        arena.add_hole(addresses);
+        arena
+    }
+
+    /// Chooses the addresses of an allocation. The range may be longer than `bytes`.
+    pub fn place(&mut self, bytes: u64) -> Option<Range<u64>> {
+        let unit = if bytes > GRANULE / 2 {
+            GRANULE
+        } else {
+            SMALL_ALIGNMENT
+        };
+        let length = bytes.checked_next_multiple_of(unit)?;
+        let is_large = length >= PAGES_WORTH_ALIGNING * self.page_bytes;
+        self.reserve(length, if is_large { self.page_bytes } else { unit })
+    }
+
+    /// Takes exactly `length` addresses, starting on a multiple of `alignment`.
+    pub fn reserve(&mut self, length: u64, alignment: u64) -> Option<Range<u64>> {
+        let tight = self
+            .holes_by_length
+            .range((length, 0)..)
+            .take(TIGHT_HOLES_TO_TRY);
+        let roomy = self
+            .holes_by_length
+            .range((length.checked_add(alignment)?, 0)..)
+            .take(1);
+        let (hole, start) = tight.chain(roomy).find_map(|&(hole_length, hole_start)| {
+            let hole = hole_start..hole_start + hole_length;
+            let start = hole_start.checked_next_multiple_of(alignment)?;
+            (start.checked_add(length)? <= hole.end).then_some((hole, start))
+        })?;
+        self.remove_hole(hole.clone());
+        self.add_hole(hole.start..start);
+        self.add_hole(start + length..hole.end);
+        Some(start..start + length)
+    }
+
+    /// Gives back a range from [`Arena::place`] or [`Arena::reserve`].
+    pub fn release(&mut self, mut range: Range<u64>) {
+        if let Some((&start, &end)) = self.holes.range(..range.start).next_back()
+            && end == range.start
+        {
+            self.remove_hole(start..end);
+            range.start = start;
+        }
+        if let Some(&end) = self.holes.get(&range.end) {
+            self.remove_hole(range.end..end);
+            range.end = end;
+        }
+        self.add_hole(range);
+    }
+
+    /// The address of each page that `range` overlaps.
+    pub fn pages_of(&self, range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
+        (range.start & !(self.page_bytes - 1)..range.end).step_by(self.page_bytes as usize)
+    }
+
+    /// Notes that `range` needs memory, and reports each page that nothing needed before.
+    pub fn occupy(&mut self, range: &Range<u64>, mut newly_needed: impl FnMut(u64)) {
+        for page in self.pages_of(range) {
+            let users = self.users.entry(page).or_default();
+            *users += 1;
+            if *users == 1 {
+                newly_needed(page);
+            }
+        }
+    }
+
+    /// Undoes [`Arena::occupy`], and reports each page that nothing needs any more.
+    pub fn vacate(&mut self, range: &Range<u64>, mut no_longer_needed: impl FnMut(u64)) {
+        for page in self.pages_of(range) {
+            if let Entry::Occupied(mut users) = self.users.entry(page) {
+                *users.get_mut() -= 1;
+                if *users.get() == 0 {
+                    users.remove();
+                    no_longer_needed(page);
+                }
+            }
+        }
+    }
+
+    /// The pages that something needs, in address order.
+    pub fn occupied_pages(&self) -> impl ExactSizeIterator<Item = u64> + '_ {
+        self.users.keys().copied()
+    }
+
+    fn add_hole(&mut self, hole: Range<u64>) {
+        if !hole.is_empty() {
+            self.holes.insert(hole.start, hole.end);
+            self.holes_by_length
+                .insert((hole.end - hole.start, hole.start));
+        }
+    }
+
+    fn remove_hole(&mut self, hole: Range<u64>) {
+        self.holes.remove(&hole.start);
+        self.holes_by_length
+            .remove(&(hole.end - hole.start, hole.start));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use alloc::vec::Vec;
+
+    const MIB: u64 = 1 << 20;
+    const ALL: Range<u64> = 1 << 40..2 << 40;
+
+    #[test]
+    fn small_allocations_share_a_page_until_the_last_one_goes() {
+        let mut arena = Arena::new(ALL, 4 * MIB);
+        let (first, second) = (arena.place(1).unwrap(), arena.place(1000).unwrap());
+        let mut pages = Vec::new();
+        arena.occupy(&first, |page| pages.push(page));
+        arena.occupy(&second, |page| pages.push(page));
+        assert_eq!(pages, [ALL.start]);
+        arena.vacate(&first, |_| {
+            panic!("the second allocation still needs the page")
+        });
+        arena.vacate(&second, |page| pages.push(page));
+        assert_eq!(pages, [ALL.start, ALL.start]);
+    }
+
+    #[test]
+    fn absurd_sizes_are_refused() {
+        let mut arena = Arena::new(ALL, 4 * MIB);
+        for bytes in [(1 << 40) + 1, u64::MAX - GRANULE, u64::MAX] {
+            assert_eq!(arena.place(bytes), None);
+        }
+    }
+
+    #[test]
+    fn ranges_never_overlap_and_all_come_back() {
+        let mut arena = Arena::new(ALL, 4 * MIB);
+        let mut live: Vec<Range<u64>> = Vec::new();
+        let mut seed = 1_u64;
+        for _ in 0..5000 {
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            if live.len() > 100 {
+                arena.release(live.swap_remove((seed >> 40) as usize % live.len()));
+            }
+            let bytes = 1 + ((seed >> 36) >> ((seed >> 20) % 24));
+            let range = arena.place(bytes).unwrap();
+            assert!(
+                range.end - range.start >= bytes && range.start.is_multiple_of(SMALL_ALIGNMENT)
+            );
+            assert!(
+                live.iter()
+                    .all(|other| other.end <= range.start || range.end <= other.start)
+            );
+            live.push(range);
+        }
+        live.into_iter().for_each(|range| arena.release(range));
+        assert_eq!(arena.place(ALL.end - ALL.start), Some(ALL));
+    }
+}
