@@ -1,0 +1,89 @@
+//! Searches by address. They write nothing and never retry.
+
+use super::{Block, Order, link::Link};
+
+/// The innermost block that contains `address`. Most often that is the nearest block that starts at
+/// or before it, which takes one descent; anything else is left to the full scan.
+#[inline]
+pub(super) fn innermost<V>(root: Link<'_, V>, address: u64) -> Option<&Block<V>> {
+    let mut link = root;
+    'descend: while let Some(node) = link.node() {
+        let mut candidates = node.candidates(0, address, link.level());
+        while let Some(index) = candidates.checked_ilog2() {
+            candidates ^= 1 << index;
+            link = node.slot(index as usize).load();
+            match link.block() {
+                Some(block) if block.start() > address => {}
+                None if link.is_empty() => {}
+                _ => continue 'descend,
+            }
+        }
+        return innermost_by_scan(root, address);
+    }
+    link.block()
+        .filter(|block| block.range().contains(&address) && block.is_present())
+        .or_else(|| innermost_by_scan(root, address))
+}
+
+#[inline(never)]
+fn innermost_by_scan<V>(root: Link<'_, V>, address: u64) -> Option<&Block<V>> {
+    scan(root, address, address, Order::Descending, &mut |block| {
+        (address < block.end()).then_some(block)
+    })
+}
+
+/// Offers `visit` each block below `link` that touches the addresses `first` to `last`, until it
+/// answers. The recursion is at most as deep as an address has digits.
+pub(super) fn scan<'g, V, T>(
+    link: Link<'g, V>,
+    first: u64,
+    last: u64,
+    order: Order,
+    visit: &mut impl FnMut(&'g Block<V>) -> Option<T>,
+) -> Option<T> {
+    let Some(node) = link.node() else {
+        let mut members = link.group();
+        let in_group = |member| offer(member, first, last, visit);
+        return match order {
+            _ if link.block().is_some() => offer(link, first, last, visit),
+            Order::Ascending => members.rev().find_map(in_group),
+            Order::Descending => members.find_map(in_group),
+        };
+    };
+    let mut candidates = node.candidates(link.lowest_start_reaching(first), last, link.level());
+    while candidates != 0 {
+        let index = match order {
+            Order::Ascending => candidates.trailing_zeros(),
+            Order::Descending => candidates.ilog2(),
+        };
+        candidates ^= 1 << index;
+        let child = node.slot(index as usize).load();
+        // Even a block at the very end of this slot may be too short to reach `first`.
+        if child.is_empty()
+            || node.last_start(index, link.level()) < child.lowest_start_reaching(first)
+        {
+            continue;
+        }
+        let answer = match child.block() {
+            Some(_) => offer(child, first, last, visit),
+            None => scan(child, first, last, order, visit),
+        };
+        if answer.is_some() {
+            return answer;
+        }
+    }
+    None
+}
+
+#[inline]
+fn offer<'g, V, T>(
+    link: Link<'g, V>,
+    first: u64,
+    last: u64,
+    visit: &mut impl FnMut(&'g Block<V>) -> Option<T>,
+) -> Option<T> {
+    link.block()
+        .filter(|block| block.start() <= last && (first < block.end() || first <= block.start()))
+        .filter(|block| block.is_present())
+        .and_then(visit)
+}
