@@ -22,6 +22,8 @@ pub struct Arena {
     holes_by_length: BTreeSet<(u64, u64)>,
     /// Page address to the number of occupied ranges that overlap it; never zero.
     users: BTreeMap<u64, u32>,
+    /// The starts of the allocations that are followed by a page of unused addresses.
+    guarded: BTreeSet<u64>,
 }
 
 impl Arena {
@@ -32,6 +34,7 @@ impl Arena {
             holes: BTreeMap::new(),
             holes_by_length: BTreeSet::new(),
             users: BTreeMap::new(),
+            guarded: BTreeSet::new(),
         };
         arena.add_hole(addresses);
         arena
@@ -45,6 +48,14 @@ impl Arena {
             SMALL_ALIGNMENT
         };
         let length = bytes.checked_next_multiple_of(unit)?;
+        if length.is_multiple_of(self.page_bytes) {
+            // The gap costs no memory, and tells a pointer to this allocation's end from one to the next.
+            let start = self
+                .reserve(length.checked_add(self.page_bytes)?, self.page_bytes)?
+                .start;
+            self.guarded.insert(start);
+            return Some(start..start + length);
+        }
         let is_large = length >= PAGES_WORTH_ALIGNING * self.page_bytes;
         self.reserve(length, if is_large { self.page_bytes } else { unit })
     }
@@ -72,6 +83,9 @@ impl Arena {
 
     /// Gives back a range from [`Arena::place`] or [`Arena::reserve`].
     pub fn release(&mut self, mut range: Range<u64>) {
+        if self.guarded.remove(&range.start) {
+            range.end += self.page_bytes;
+        }
         if let Some((&start, &end)) = self.holes.range(..range.start).next_back()
             && end == range.start
         {
@@ -187,6 +201,6 @@ mod tests {
             live.push(range);
         }
         live.into_iter().for_each(|range| arena.release(range));
-        assert_eq!(arena.place(ALL.end - ALL.start), Some(ALL));
+        assert_eq!(arena.reserve(ALL.end - ALL.start, MIB), Some(ALL));
     }
 }

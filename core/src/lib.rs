@@ -6,5 +6,8 @@ extern crate alloc;
 
 pub mod arena;
 pub mod arguments;
+pub mod gate;
+pub mod small_list;
+pub mod tables;
 
 mod sync;

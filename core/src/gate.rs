@@ -1,0 +1,137 @@
+//! The hand-over between launching threads and paging, in one word.
+//!
+//! Every call that queues work on the GPU holds a [`Pass`]. While the job fits, that is all it does.
+//! Pages may move only once the gate is in paging mode and the last untracked pass has left, since
+//! the work of those calls is unknown to the pager.
+
+use crate::sync::atomic::{AtomicU64, Ordering::*};
+
+const PAGING: u64 = 1;
+const HALTED: u64 = 2;
+/// Two counts of 30 bits, each far above any number of threads.
+const ONE_UNTRACKED: u64 = 1 << 2;
+const ONE_TRACKED: u64 = 1 << 32;
+const UNTRACKED: u64 = ONE_TRACKED - ONE_UNTRACKED;
+const TRACKED: u64 = !(ONE_TRACKED - 1);
+
+/// The mode, and the calls under way in each mode. Entering and leaving are wait-free.
+///
+/// Each change is a read-modify-write of one word, so all threads agree on their order. All are
+/// Release, so that what a thread did before is visible to whoever next looks; and each look is Acquire.
+#[derive(Default)]
+pub struct Gate(AtomicU64);
+
+/// Held from before a call's work is inspected until the driver has queued it.
+pub struct Pass<'a> {
+    gate: &'a Gate,
+    count: u64,
+}
+
+impl Gate {
+    /// An open gate, not paging.
+    #[cfg(not(loom))]
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    /// `None` while the gate is halted.
+    #[inline]
+    pub fn try_enter(&self) -> Option<Pass<'_>> {
+        // Acquire: pairs with `end_paging` and `resume`, after which all memory is in place.
+        let state = self.0.fetch_add(ONE_UNTRACKED, Acquire);
+        let mut pass = Pass {
+            gate: self,
+            count: ONE_UNTRACKED,
+        };
+        if state & PAGING != 0 {
+            // Relaxed: this only moves the pass from one count to the other, and publishes nothing.
+            self.0.fetch_add(ONE_TRACKED - ONE_UNTRACKED, Relaxed);
+            pass.count = ONE_TRACKED;
+        }
+        (state & HALTED == 0).then_some(pass)
+    }
+
+    /// From now on, new passes are tracked.
+    pub fn begin_paging(&self) {
+        // Acquire: pairs with each earlier pass's drop, so the caller sees the reports made under it.
+        self.0.fetch_or(PAGING, Acquire);
+    }
+
+    /// Whether every call that entered before paging began has left.
+    pub fn untracked_have_left(&self) -> bool {
+        // Acquire: pairs with the drop of each pass, so their work is queued.
+        self.0.load(Acquire) & UNTRACKED == 0
+    }
+
+    /// Leaves paging mode, unless a pass other than the caller's `own` is still held.
+    pub fn end_paging(&self, own: Option<&Pass<'_>>) -> bool {
+        let alone = PAGING + own.map_or(0, |pass| pass.count);
+        // Release: pairs with `try_enter`, whose caller then launches on the memory put in place.
+        // Relaxed on failure: the caller just stays in paging mode.
+        self.0
+            .compare_exchange(alone, alone - PAGING, Release, Relaxed)
+            .is_ok()
+    }
+
+    /// Refuses new passes. False if another thread has halted the gate already.
+    pub fn halt(&self) -> bool {
+        // Acquire: pairs with `resume`, so one halt sees the changes of the one before.
+        self.0.fetch_or(HALTED, Acquire) & HALTED == 0
+    }
+
+    /// Whether no pass is held.
+    pub fn is_empty(&self) -> bool {
+        // Acquire: pairs with the drop of each pass, so their work is queued.
+        self.0.load(Acquire) & (TRACKED | UNTRACKED) == 0
+    }
+
+    /// Undoes [`Gate::halt`].
+    pub fn resume(&self) {
+        // Release: pairs with `try_enter` and `halt`.
+        self.0.fetch_and(!HALTED, Release);
+    }
+}
+
+impl Pass<'_> {
+    /// Whether the pager must be told about this call.
+    #[inline]
+    pub fn is_tracked(&self) -> bool {
+        self.count == ONE_TRACKED
+    }
+}
+
+impl Drop for Pass<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // Release: pairs with the looks above, which conclude that this call's work is queued.
+        self.gate.0.fetch_sub(self.count, Release);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paging_waits_for_earlier_passes_and_ends_only_when_alone() {
+        let gate = Gate::new();
+        let early = gate.try_enter().unwrap();
+        gate.begin_paging();
+        let (own, other) = (gate.try_enter().unwrap(), gate.try_enter().unwrap());
+        assert!(!early.is_tracked() && own.is_tracked() && !gate.untracked_have_left());
+        drop(early);
+        assert!(gate.untracked_have_left() && !gate.end_paging(Some(&own)));
+        drop(other);
+        assert!(gate.end_paging(Some(&own)));
+        assert!(!gate.try_enter().unwrap().is_tracked());
+    }
+
+    #[test]
+    fn a_halted_gate_admits_nobody() {
+        let gate = Gate::new();
+        assert!(gate.halt() && !gate.halt());
+        assert!(gate.try_enter().is_none() && gate.is_empty());
+        gate.resume();
+        assert!(gate.try_enter().is_some());
+    }
+}

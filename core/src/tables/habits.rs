@@ -1,0 +1,98 @@
+//! Learning whether a kernel writes addresses to memory, by watching a few of its launches.
+
+use alloc::vec::Vec;
+
+/// How a launch came by a block: the index of an argument word, or another small number that is the
+/// same in every launch of that kernel.
+pub type Position = u32;
+
+/// Launches that are watched whatever their arguments.
+const LAUNCHES_WATCHED: u8 = 2;
+
+/// What is known of one kernel, or one graph.
+///
+/// A kernel can only write addresses that it was given. So a launch is watched when it is given one
+/// in a new way: in an argument that held none before (a range of integers that now starts at an
+/// address), or inside a table (a copy whose source now holds addresses).
+#[derive(Default)]
+pub struct Habits {
+    launches: u8,
+    /// By position, a bit for each way in which it has been seen.
+    seen: Vec<u8>,
+    /// Positions whose blocks the kernel writes addresses to: always, and only when given a table.
+    written: [Vec<Position>; 2],
+}
+
+impl Habits {
+    /// Notes a launch, given the position of each live block and whether that holds a table.
+    /// True if its blocks must be searched for addresses once it has run.
+    pub fn must_watch(&mut self, blocks: impl Iterator<Item = (Position, bool)> + Clone) -> bool {
+        let has_table = blocks.clone().any(|(_, is_table)| is_table);
+        let mut is_new = self.launches < LAUNCHES_WATCHED;
+        self.launches = self.launches.saturating_add(1);
+        for (position, is_table) in blocks {
+            let position = position as usize;
+            if position >= self.seen.len() {
+                self.seen.resize(position + 1, 0);
+            }
+            let way = 1 << (u8::from(has_table) + u8::from(is_table));
+            is_new |= self.seen[position] & way == 0;
+            self.seen[position] |= way;
+        }
+        is_new
+    }
+
+    /// A watched launch could not be searched, so the next one is.
+    pub fn watch_again(&mut self) {
+        self.launches = 0;
+    }
+
+    /// Records that a watched launch wrote addresses to its block at `position`.
+    pub fn learn(&mut self, position: Position, had_table: bool) {
+        if !self.writes_addresses(position, had_table) {
+            self.written[usize::from(had_table)].push(position);
+        }
+    }
+
+    /// Whether a launch may write addresses to its block at `position`.
+    pub fn writes_addresses(&self, position: Position, has_table: bool) -> bool {
+        self.written[..=usize::from(has_table)]
+            .iter()
+            .any(|written| written.contains(&position))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_first_launches_and_new_ways_of_getting_an_address_are_watched() {
+        let mut habits = Habits::default();
+        let mut watched = |blocks: &[(Position, bool)]| habits.must_watch(blocks.iter().copied());
+        let plain = [(0, false), (1, false)];
+        assert_eq!(
+            [watched(&plain), watched(&plain), watched(&plain)],
+            [true, true, false]
+        );
+        for new in [
+            &[(0, false), (2, false)],
+            &[(0, false), (1, true)],
+            &[(0, true), (1, false)],
+        ] {
+            assert_eq!(
+                [watched(new), watched(new), watched(&plain)],
+                [true, false, false]
+            );
+        }
+    }
+
+    #[test]
+    fn a_kernel_that_copies_tables_is_not_suspected_without_one() {
+        let mut habits = Habits::default();
+        habits.learn(0, true);
+        habits.learn(1, false);
+        assert!(habits.writes_addresses(0, true) && !habits.writes_addresses(0, false));
+        assert!(habits.writes_addresses(1, true) && habits.writes_addresses(1, false));
+    }
+}
