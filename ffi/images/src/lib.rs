@@ -1,0 +1,111 @@
+//! Lists the `__device__` variables of the images that programs load into CUDA.
+//!
+//! A kernel may keep a pointer in such a variable. The driver finds a variable by its name but
+//! cannot list them, so the names have to come from the cubin, fatbin or PTX itself.
+
+mod cubin;
+mod error;
+mod fatbin;
+mod ptx;
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::slice;
+
+pub use error::Error;
+
+/// The first bytes of the structure through which `nvcc` registers a fatbin.
+const WRAPPER_MAGIC: [u8; 4] = 0x4662_43b1_u32.to_le_bytes();
+/// Where that structure keeps its pointer to the fatbin.
+const WRAPPER_POINTER_OFFSET: usize = 8;
+
+/// The extent of the cubin, fatbin or PTX (without its NUL) at `pointer`. For a fatbin wrapper,
+/// the fatbin that it points to.
+///
+/// Returns `None` for a null pointer, and for headers that give no usable length.
+///
+/// # Safety
+/// `pointer` is null or points to an image that the driver has accepted, which stays unchanged
+/// for `'a`.
+pub unsafe fn image_at<'a>(pointer: *const c_void) -> Option<&'a [u8]> {
+    let mut start = pointer.cast::<u8>();
+    // SAFETY: the caller's contract.
+    if unsafe { starts_with(start, WRAPPER_MAGIC) } {
+        let field = start.wrapping_add(WRAPPER_POINTER_OFFSET);
+        // SAFETY: the magic number says that this is a wrapper, which has this field.
+        start = unsafe { field.cast::<*const u8>().read_unaligned() };
+    }
+    if start.is_null() {
+        return None;
+    }
+    let prefix = |length: u64| {
+        let length = isize::try_from(length).ok()?.cast_unsigned();
+        // SAFETY: each length asked for is that of the format's header or comes from the image's
+        // own tables, which the driver has followed too.
+        Some(unsafe { slice::from_raw_parts(start, length) })
+    };
+    // SAFETY: `start` points to a whole image.
+    let begins = |magic| unsafe { starts_with(start, magic) };
+    if begins(cubin::MAGIC) {
+        prefix(cubin::length(prefix)?)
+    } else if begins(fatbin::MAGIC) {
+        prefix(fatbin::length(prefix)?)
+    } else {
+        // SAFETY: the only other image that the driver accepts is NUL-terminated text.
+        Some(unsafe { CStr::from_ptr(start.cast::<c_char>()) }.to_bytes())
+    }
+}
+
+/// # Safety
+/// `start` is null, or readable for four bytes or up to a NUL. `magic` holds no NUL.
+unsafe fn starts_with(start: *const u8, magic: [u8; 4]) -> bool {
+    !start.is_null()
+        && magic.iter().enumerate().all(|(index, &byte)| {
+            // SAFETY: the bytes before this one matched, so none of them was a NUL.
+            unsafe { start.wrapping_add(index).read() == byte }
+        })
+}
+
+/// The names of the variables in `image` that could hold a pointer, sorted and distinct.
+///
+/// These are the variables in global memory of at least 8 bytes, static and managed ones included,
+/// but not the compiler's own constants. `architecture` (90 for an H100) selects the entry of a
+/// fatbin; no other entry is read.
+pub fn variable_names(image: &[u8], architecture: u32) -> Result<Vec<CString>, Error> {
+    let unpacked;
+    let code = if image.starts_with(&fatbin::MAGIC) {
+        unpacked = fatbin::code_for(image, architecture)?;
+        &unpacked
+    } else {
+        image
+    };
+    let variables = if code.starts_with(&cubin::MAGIC) {
+        cubin::variables(code)?
+    } else {
+        ptx::variables(code)?
+    };
+    let mut names: Vec<CString> = variables
+        .iter()
+        .filter(|variable| variable.could_hold_pointer())
+        .filter_map(|variable| CString::new(variable.name).ok())
+        .collect();
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
+}
+
+/// A variable in global memory that an image defines.
+struct Variable<'a> {
+    /// Holds no NUL.
+    name: &'a [u8],
+    bytes: u64,
+}
+
+impl Variable<'_> {
+    fn could_hold_pointer(&self) -> bool {
+        const COMPILER_CONSTANTS: [&[u8]; 2] = [b"$str", b"__unnamed_"];
+        self.bytes >= 8
+            && !COMPILER_CONSTANTS
+                .iter()
+                .any(|prefix| self.name.starts_with(prefix))
+    }
+}
