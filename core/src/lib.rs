@@ -3,11 +3,16 @@
 #![no_std]
 
 extern crate alloc;
+#[cfg(feature = "std")]
+extern crate std;
 
 pub mod arena;
 pub mod arguments;
+pub mod block_map;
+pub mod epoch;
 pub mod gate;
 pub mod small_list;
 pub mod tables;
+pub mod tracker;
 
 mod sync;

@@ -1,6 +1,9 @@
 //! The checks that the fuzzer drives. Each module has a `check(&[u8])` that panics on a fault, and
 //! a one-line binary of the same name in `src/bin/`.
 
+pub mod block_map;
+pub mod tracker;
+
 /// Makes a binary out of `check`: libFuzzer's target under `--cfg fuzzing`, and otherwise a
 /// program that replays the files named on its command line.
 #[macro_export]

@@ -106,7 +106,9 @@ impl<'g, V> Link<'g, V> {
             &[]
         };
         // SAFETY: a group's blocks are allocated for `'g` too.
-        members.iter().map(|&block| unsafe { Self::to_block(block) })
+        members
+            .iter()
+            .map(|&block| unsafe { Self::to_block(block) })
     }
 
     /// The shortest block here that is `wanted`, whether on its own or in a group.
@@ -193,7 +195,10 @@ pub(super) fn reach_of(start: u64, end: u64) -> u64 {
 
 /// A shared link. Invariant: a reference to a slot lives no longer than a guard that was pinned
 /// before the slot was reached, or than an exclusive borrow of the map.
-pub(super) struct Slot<V>(AtomicU64, PhantomData<Box<Block<V>>>);
+pub(super) struct Slot<V>(AtomicU64, PhantomData<Owns<V>>);
+
+/// A slot owns its blocks and, being shared and mutable, is invariant in their type.
+type Owns<V> = (Box<Block<V>>, fn(V) -> V);
 
 impl<V> Slot<V> {
     #[cfg(not(loom))]

@@ -1,0 +1,300 @@
+//! What is known about the program's device memory: the driver's allocations, the tensors that a
+//! framework carved out of them, and the tensors it has dropped.
+//!
+//! "Dropped" lets an engine throw bytes away, so every doubt is settled the other way: a race can
+//! make the tracker forget that something is dead, never believe it of a live tensor. Empty,
+//! backward, null and unmatched calls do nothing. Every method is lock-free.
+
+use crate::{
+    block_map::{self, BlockMap, Insertion, Order},
+    epoch::Guard,
+    sync::atomic::{
+        AtomicBool, AtomicU8,
+        Ordering::{Relaxed, SeqCst},
+        fence,
+    },
+};
+use core::ops::Range;
+
+/// What an address belongs to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// The tensor's bounds, or those of the stretch that no tensor covers.
+    pub range: Range<u64>,
+    /// Which of those it is.
+    pub kind: Kind,
+    /// The allocation that contains the address; for a tensor outside all of them, its own bounds.
+    pub allocation: Range<u64>,
+    /// Whether a CUDA graph uses the allocation. If so, `kind` is never `Dropped`.
+    pub held: bool,
+}
+
+/// What the framework last said of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A live tensor.
+    Tensor,
+    /// A tensor that was dropped, or what remains of some.
+    Dropped,
+    /// Nothing.
+    Untracked,
+}
+
+/// A tensor block's state. Every access is Relaxed, because the state publishes nothing else:
+/// the program orders its own calls on one tensor, and `settle`'s fence orders the rest.
+struct State(AtomicU8);
+
+const LIVE: u8 = 0;
+const DROPPED: u8 = 1;
+/// A remainder that has not yet been checked against racing tensors. Readers skip it.
+const PENDING: u8 = 2;
+/// On its way out of the map, for good. Readers skip it.
+const TAKEN: u8 = 3;
+
+impl State {
+    fn new(state: u8) -> Self {
+        Self(AtomicU8::new(state))
+    }
+
+    #[inline]
+    fn get(&self) -> u8 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    fn change(&self, from: u8, to: u8) -> bool {
+        self.0.compare_exchange(from, to, Relaxed, Relaxed).is_ok()
+    }
+
+    #[inline]
+    fn kind(&self) -> Option<Kind> {
+        match self.get() {
+            LIVE => Some(Kind::Tensor),
+            DROPPED => Some(Kind::Dropped),
+            _ => None,
+        }
+    }
+}
+
+type Tensor = block_map::Block<State>;
+
+/// Whether a graph uses an allocation. Relaxed throughout: the program orders a capture before the
+/// drops that depend on it.
+type Held = AtomicBool;
+
+/// See the [module](self).
+#[derive(Default)]
+pub struct Tracker {
+    allocations: BlockMap<Held>,
+    /// Live and dropped blocks never overlap, except while a tensor is being created over them.
+    tensors: BlockMap<State>,
+    /// Spares programs without graphs a lookup at each drop.
+    ever_held: Held,
+}
+
+fn is_valid(range: &Range<u64>) -> bool {
+    range.start != 0 && !range.is_empty()
+}
+
+impl Tracker {
+    /// A tracker that knows nothing. It allocates nothing, and can be a `static`.
+    #[cfg(not(loom))]
+    pub const fn new() -> Self {
+        Self {
+            allocations: BlockMap::new(),
+            tensors: BlockMap::new(),
+            ever_held: Held::new(false),
+        }
+    }
+
+    /// Records a driver allocation, and forgets whatever was known of its addresses.
+    pub fn allocate(&self, range: Range<u64>, guard: &Guard) {
+        if is_valid(&range) {
+            self.allocations
+                .remove_overlapping(range.clone(), guard, |_| {});
+            self.tensors
+                .remove_overlapping(range.clone(), guard, |_| {});
+            self.allocations.insert(range, Held::new(false), guard);
+        }
+    }
+
+    /// Forgets the allocation that begins at `start` and the tensors in it, and returns its bounds.
+    pub fn free(&self, start: u64, guard: &Guard) -> Option<Range<u64>> {
+        let range = self.allocations.remove(start, guard)?.range();
+        self.tensors
+            .remove_overlapping(range.clone(), guard, |_| {});
+        Some(range)
+    }
+
+    /// The bounds of the allocation that contains `address`.
+    #[inline]
+    pub fn allocation_at(&self, address: u64, guard: &Guard) -> Option<Range<u64>> {
+        Some(self.allocations.find(address, guard)?.range())
+    }
+
+    /// Notes that a CUDA graph uses the allocation that contains `address`. From now on nothing in
+    /// it is reported as dropped.
+    pub fn hold(&self, address: u64, guard: &Guard) {
+        if let Some(allocation) = self.allocations.find(address, guard) {
+            self.ever_held.store(true, Relaxed);
+            allocation.value().store(true, Relaxed);
+        }
+    }
+
+    /// Whether `address` is in an allocation that is held.
+    pub fn is_held(&self, address: u64, guard: &Guard) -> bool {
+        self.touches_held(address..address.saturating_add(1), guard)
+    }
+
+    #[inline]
+    fn touches_held(&self, range: Range<u64>, guard: &Guard) -> bool {
+        let held = |block: &block_map::Block<Held>| block.value().load(Relaxed).then_some(());
+        self.ever_held.load(Relaxed)
+            && (self.allocations)
+                .scan(range, Order::Ascending, guard, held)
+                .is_some()
+    }
+
+    /// Records a tensor. Live tensors that it overlaps are forgotten; dropped ones keep the parts
+    /// outside it.
+    #[inline]
+    pub fn create_tensor(&self, range: Range<u64>, guard: &Guard) {
+        if !is_valid(&range) {
+            return;
+        }
+        loop {
+            match self.tensors.insert(range.clone(), State::new(LIVE), guard) {
+                Insertion::New(tensor) => return self.clear_under(tensor, guard),
+                // A caching allocator mostly hands out the very block that it got back.
+                Insertion::Existing(old) if old.value().change(DROPPED, LIVE) => return,
+                Insertion::Existing(old) => self.take(old, guard),
+            };
+        }
+    }
+
+    fn clear_under(&self, tensor: &Tensor, guard: &Guard) {
+        self.settle(tensor, guard, |old| {
+            if self.take(old, guard) {
+                self.keep_dropped(old.start()..tensor.start(), Order::Descending, guard);
+                self.keep_dropped(tensor.end()..old.end(), Order::Ascending, guard);
+            }
+        });
+    }
+
+    /// Visits the other blocks that overlap one that was just inserted.
+    fn settle(&self, inserted: &Tensor, guard: &Guard, mut visit: impl FnMut(&Tensor)) {
+        // SeqCst: of two threads that insert overlapping blocks, at least one sees the other's.
+        fence(SeqCst);
+        self.tensors.for_each(inserted.range(), guard, |other| {
+            if !core::ptr::eq(other, inserted) {
+                visit(other);
+            }
+        });
+    }
+
+    /// Removes a block in any state. True if this call took it while it was dropped.
+    fn take(&self, block: &Tensor, guard: &Guard) -> bool {
+        let before = block.value().0.swap(TAKEN, Relaxed);
+        self.tensors.remove_block(block, guard);
+        before == DROPPED
+    }
+
+    /// Puts back what a new tensor left of a dropped one, joined to a dropped neighbour on the
+    /// side `away` from that tensor, so that splinters do not pile up.
+    fn keep_dropped(&self, mut remainder: Range<u64>, away: Order, guard: &Guard) {
+        if remainder.is_empty() {
+            return;
+        }
+        let (inside, beyond) = match away {
+            Order::Descending => (remainder.start, remainder.start - 1),
+            Order::Ascending => (remainder.end - 1, remainder.end),
+        };
+        if let Some(neighbour) = self.tensors.find(beyond, guard)
+            && neighbour.value().get() == DROPPED
+            && self.allocation_at(inside, guard) == self.allocation_at(beyond, guard)
+            && neighbour.value().change(DROPPED, TAKEN)
+        {
+            self.tensors.remove_block(neighbour, guard);
+            remainder = remainder.start.min(neighbour.start())..remainder.end.max(neighbour.end());
+        }
+        // Another thread may have created a tensor here while the remainder was out of the map.
+        if let Insertion::New(kept) = self.tensors.insert(remainder, State::new(PENDING), guard) {
+            let mut is_alone = true;
+            self.settle(kept, guard, |other| {
+                is_alone &= other.value().get() == TAKEN;
+            });
+            if !(is_alone && kept.value().change(PENDING, DROPPED)) {
+                self.take(kept, guard);
+            }
+        }
+    }
+
+    /// Marks the live tensor that begins at `start` as dropped, and returns its bounds, held or
+    /// not. The block stays, because a launch may still point at it.
+    #[inline]
+    pub fn release_tensor(&self, start: u64, guard: &Guard) -> Option<Range<u64>> {
+        let tensor = self.tensors.get(start, guard)?;
+        (tensor.value().change(LIVE, DROPPED)).then(|| tensor.range())
+    }
+
+    /// As [`release_tensor`](Self::release_tensor), but returns only what is dead: nothing for a
+    /// tensor in a held allocation.
+    #[inline]
+    pub fn drop_tensor(&self, start: u64, guard: &Guard) -> Option<Range<u64>> {
+        self.release_tensor(start, guard)
+            .filter(|range| !self.touches_held(range.clone(), guard))
+    }
+
+    /// The tensor that contains `address`, or else the stretch of its allocation that lies around
+    /// it between tensors.
+    #[inline]
+    pub fn resolve(&self, address: u64, guard: &Guard) -> Option<Block> {
+        let allocation = self.allocations.find(address, guard);
+        let held = allocation.is_some_and(|allocation| allocation.value().load(Relaxed));
+        let allocation = allocation.map(block_map::Block::range);
+        let tensor = self.tensors.find(address, guard);
+        let (range, kind) = match tensor.and_then(Self::describe) {
+            Some(tensor) => tensor,
+            None => self.look_around(address, allocation.clone()?, guard),
+        };
+        let is_spared = kind == Kind::Dropped && self.touches_held(range.clone(), guard);
+        Some(Block {
+            kind: if is_spared { Kind::Tensor } else { kind },
+            allocation: allocation.unwrap_or_else(|| range.clone()),
+            range,
+            held,
+        })
+    }
+
+    #[inline]
+    fn describe(tensor: &Tensor) -> Option<(Range<u64>, Kind)> {
+        Some((tensor.range(), tensor.value().kind()?))
+    }
+
+    fn look_around(&self, address: u64, within: Range<u64>, guard: &Guard) -> (Range<u64>, Kind) {
+        let nearest = |range, order| self.tensors.scan(range, order, guard, Self::describe);
+        let start = match nearest(within.start..address + 1, Order::Descending) {
+            // A block that readers skip was hiding this one.
+            Some((range, kind)) if range.contains(&address) => return (range, kind),
+            Some((range, _)) => range.end,
+            None => within.start,
+        };
+        let next = nearest(address + 1..within.end, Order::Ascending);
+        let end = next.map_or(within.end, |(range, _)| range.start.max(address + 1));
+        (start..end, Kind::Untracked)
+    }
+
+    /// Visits, in ascending order, the parts of `range` that are known to be dead.
+    pub fn for_each_dropped(
+        &self,
+        range: Range<u64>,
+        guard: &Guard,
+        mut visit: impl FnMut(Range<u64>),
+    ) {
+        self.tensors.for_each(range.clone(), guard, |tensor| {
+            if tensor.value().get() == DROPPED && !self.touches_held(tensor.range(), guard) {
+                visit(tensor.start().max(range.start)..tensor.end().min(range.end));
+            }
+        });
+    }
+}
