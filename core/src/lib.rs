@@ -15,4 +15,5 @@ pub mod small_list;
 pub mod tables;
 pub mod tracker;
 
+pub mod ring;
 mod sync;

@@ -2,6 +2,24 @@
 
 #![cfg(loom)]
 
+mod waiter;
+
+use loom::sync::Arc;
+use loom::thread::{self, JoinHandle};
+pub use waiter::ModelFutex;
+
+/// The shipped blocking layer, sleeping on a model of the kernel's futex.
+pub type Channel<T> = ulms_core::ring::ChannelWith<T, ModelFutex>;
+
+/// Starts a thread that works on `shared`.
+pub fn spawn_with<S: 'static, R: 'static>(
+    shared: &Arc<S>,
+    work: impl FnOnce(&S) -> R + 'static,
+) -> JoinHandle<R> {
+    let shared = Arc::clone(shared);
+    thread::spawn(move || work(&shared))
+}
+
 /// Runs `story` under every schedule that has at most `preemptions` forced thread switches.
 /// `LOOM_MAX_PREEMPTIONS` overrides the bound.
 pub fn explore(preemptions: usize, story: impl Fn() + Send + Sync + 'static) {
