@@ -16,4 +16,6 @@ pub mod tables;
 pub mod tracker;
 
 pub mod ring;
+pub mod paging;
 mod sync;
+pub mod trace;

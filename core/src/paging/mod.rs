@@ -1,0 +1,91 @@
+//! Every paging decision, as a state machine that the engine and the simulator both drive.
+//!
+//! A *page* is a fixed-size piece of the program's addresses. Its contents are in a *frame* of
+//! device memory, in a *slot* of pinned host memory, or nowhere if it holds no data. An
+//! *operation* is a kernel, copy or fill; its *ticket* waits until the pages that it touches are
+//! mapped, and then holds them in place until it completes. A *move* changes where one page is.
+//!
+//! Whatever the forecast says, these hold:
+//!
+//! - No page moves while a ready, uncompleted operation may touch it, and no operation becomes
+//!   ready while one of its pages is moving.
+//! - Only sectors known to be dead lose their contents, and those are never copied.
+//! - No move takes a frame or a slot beyond the capacity.
+//! - Every ticket becomes ready once the moves finish and the ready operations complete. An
+//!   expedited one needs only the moves.
+
+mod lifetimes;
+mod moves;
+mod pager;
+mod pages;
+mod plan;
+mod sectors;
+mod tickets;
+
+use core::ops::Range;
+
+pub use pager::Pager;
+pub use sectors::Sectors;
+pub use tickets::Ticket;
+
+/// The page size for a device budget. Mapping costs the same at any size, so large budgets get
+/// large pages; small ones cannot afford the memory that partly used pages waste.
+pub fn page_bytes_for(budget: u64) -> u64 {
+    const MIB: u64 = 1 << 20;
+    if budget < 16 * MIB { 2 * MIB } else { 4 * MIB }
+}
+
+/// A kernel, copy or fill.
+#[derive(Clone, Copy, Debug)]
+pub struct Operation<'a> {
+    /// Equal for launches of the same kernel.
+    pub kind: u64,
+    /// What its arguments point at, in their order. Ranges may repeat or overlap.
+    pub touches: &'a [Touch],
+    /// Whether it may touch more.
+    pub access: Access,
+}
+
+/// A range that an operation may read and write.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Touch {
+    /// The addresses.
+    pub range: Range<u64>,
+    /// The framework has already dropped this block.
+    pub dropped: bool,
+}
+
+/// What an operation may touch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Its touches only.
+    Listed,
+    /// Anything that is not dead, through pointers that its arguments do not show.
+    Anywhere,
+}
+
+/// An order to the engine, answered with [`Pager::finish_move`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Move {
+    /// The page's address.
+    pub page: u64,
+    /// What to do with it.
+    pub kind: MoveKind,
+    /// The parts that hold data. A fetch may have none.
+    pub data: Sectors,
+}
+
+/// What a move does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MoveKind {
+    /// Map a frame under an empty page.
+    Back,
+    /// Unmap the slot if it is mapped, map a frame, copy in, and free the slot.
+    Fetch,
+    /// Take a slot, copy out, unmap, and free the frame.
+    Evict,
+    /// Unmap a page with no data if it is mapped, and free its frame or slot.
+    Discard,
+    /// Map the page's slot at its address, first taking a slot if it has none.
+    MapHost,
+}

@@ -1,0 +1,329 @@
+//! Choosing the next move: first what the oldest waiting ticket needs, then what the plan advises.
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+
+use super::pages::{List, Page, PageId, Pages, Place};
+use super::{Access, Move, MoveKind, Pager, Sectors, Ticket};
+
+/// Copies in flight per direction: enough to keep the link busy while the engine maps pages,
+/// few enough that an urgent copy does not queue for long.
+const COPIES_IN_FLIGHT: usize = 4;
+/// Moves of any kind in flight.
+const MOVES_IN_FLIGHT: usize = 2 * COPIES_IN_FLIGHT + 2;
+
+/// The work for the first waiting ticket. Only that one takes frames from other pages, so
+/// waiting tickets cannot deadlock by each holding a part of what they need.
+#[derive(Default)]
+pub(super) struct Service {
+    ticket: Option<Ticket>,
+    current: bool,
+    roaming: bool,
+    expedited: bool,
+    claimed: Vec<PageId>,
+    /// Pages still to be given a frame: those with contents to fetch, and empty ones.
+    to_fetch: VecDeque<PageId>,
+    to_back: VecDeque<PageId>,
+    /// Pages still to be mapped in whichever way needs no waiting.
+    to_map: VecDeque<PageId>,
+    /// Where the search for unmapped pages goes on.
+    cursor: usize,
+}
+
+impl Service {
+    pub fn invalidate(&mut self) {
+        self.current = false;
+    }
+
+    pub fn end(&mut self, ticket: Ticket, pages: &mut Pages) {
+        if self.ticket == Some(ticket) {
+            self.clear(pages);
+        }
+    }
+
+    fn clear(&mut self, pages: &mut Pages) {
+        for id in self.claimed.drain(..) {
+            pages.mark(id, |page| page.claimed = false);
+        }
+        self.to_fetch.clear();
+        self.to_back.clear();
+        self.to_map.clear();
+        (self.ticket, self.roaming, self.expedited) = (None, false, false);
+    }
+
+    fn frames_wanted(&self) -> usize {
+        self.to_fetch.len() + self.to_back.len()
+    }
+}
+
+type Choice = Option<(PageId, MoveKind)>;
+
+impl Pager {
+    /// The next move to start, if any. Call it until it gives `None` after every other call that
+    /// changes the pager. Copies come before mappings, so finish ended copies between calls.
+    pub fn next_move(&mut self) -> Option<Move> {
+        self.serve_first_ticket();
+        if self.pages.tally().moves >= MOVES_IN_FLIGHT {
+            return None;
+        }
+        let (id, kind) = self.choose()?;
+        self.pages
+            .update(id, |page| (page.moving, page.exposed) = (Some(kind), false));
+        let page = &self.pages[id];
+        Some(Move {
+            page: self.geometry.address(page.number),
+            kind,
+            data: Sectors(page.data),
+        })
+    }
+
+    fn choose(&mut self) -> Choice {
+        if let Some(choice) = self.map_in_place() {
+            return Some(choice);
+        }
+        let wanted = self.service.frames_wanted();
+        if self.service.roaming && wanted == 0 {
+            // It can start only when nothing moves.
+            return self.map_any_live_page();
+        }
+        if let Some(id) = self.first_idle(List::Litter) {
+            return Some((id, MoveKind::Discard));
+        }
+        if self.pages.len() <= self.frames {
+            return self
+                .fetch_wanted()
+                .or_else(|| self.back_wanted())
+                .or_else(|| self.restore_any_page());
+        }
+        self.refresh_plan();
+        self.evict()
+            .or_else(|| self.fetch_wanted())
+            .or_else(|| self.fetch_ahead())
+            .or_else(|| self.back_wanted())
+            .or_else(|| {
+                if self.free_frames() < 0 {
+                    self.discard_spare()
+                } else {
+                    None
+                }
+            })
+    }
+
+    fn serve_first_ticket(&mut self) {
+        while let Some(&first) = self.tickets.waiting.front() {
+            if !self.is_ready(first) {
+                if self.service.ticket != Some(first) || !self.service.current {
+                    self.begin_service(first);
+                }
+                return;
+            }
+        }
+    }
+
+    fn begin_service(&mut self, ticket: Ticket) {
+        let service = &mut self.service;
+        service.clear(&mut self.pages);
+        let Some(entry) = self.tickets.get(ticket) else {
+            return;
+        };
+        (service.ticket, service.current) = (Some(ticket), true);
+        (service.roaming, service.expedited) = (entry.access == Access::Anywhere, entry.expedited);
+        for &(id, _) in &entry.pages {
+            self.pages.mark(id, |page| page.claimed = true);
+            service.claimed.push(id);
+            let page = &self.pages[id];
+            if !page.keeps_frame() && !page.is_fixed() {
+                service.to_map.push_back(id);
+            }
+        }
+        let in_place = if entry.expedited {
+            usize::MAX
+        } else {
+            entry.overflow(&self.pages, self.frames)
+        };
+        if in_place > 0 {
+            // Pages already in slots are the cheapest to leave there; pinned ones must come in.
+            service.to_map.make_contiguous().sort_by_key(|&id| {
+                let page = &self.pages[id];
+                (
+                    page.pins > 0,
+                    page.place != Place::MappedSlot,
+                    page.place != Place::Slot,
+                )
+            });
+        }
+        for id in service.to_map.drain(in_place.min(service.to_map.len())..) {
+            let empty = self.pages[id].place == Place::Nowhere;
+            (if empty {
+                &mut service.to_back
+            } else {
+                &mut service.to_fetch
+            })
+            .push_back(id);
+        }
+    }
+
+    /// Negative after the capacity has shrunk.
+    fn free_frames(&self) -> isize {
+        self.frames.min(isize::MAX as usize / 2) as isize - self.pages.tally().frames as isize
+    }
+
+    /// Frames that are free, or will be with no further copy.
+    fn frames_coming(&self) -> isize {
+        let vacant = self.pages.list_len(List::Spare) + self.pages.list_len(List::Draining);
+        self.free_frames() + (vacant + self.pages.tally().leaving) as isize
+    }
+
+    fn has_free_slot(&self) -> bool {
+        self.pages.tally().slots < self.slots
+    }
+
+    fn can_fetch(&self) -> bool {
+        self.pages.tally().fetches < COPIES_IN_FLIGHT
+    }
+
+    fn first_idle(&self, list: List) -> Option<PageId> {
+        // The search is short because busy pages here are all waiting for the same operations.
+        self.pages
+            .list(list)
+            .take(8)
+            .find(|&id| !self.is_busy(&self.pages[id]))
+    }
+
+    fn discard_spare(&self) -> Choice {
+        self.first_idle(List::Spare)
+            .map(|id| (id, MoveKind::Discard))
+    }
+
+    /// Gives an idle page a frame, or else frees a spare one for it.
+    fn bring_in(&self, id: PageId) -> Choice {
+        let tally = self.pages.tally();
+        if self.free_frames() > 0 {
+            Some((id, arrival(&self.pages[id])))
+        } else if self.free_frames() + (tally.leaving - tally.evictions) as isize <= 0 {
+            self.discard_spare()
+        } else {
+            None
+        }
+    }
+
+    /// Maps an idle, unmapped page without waiting for any operation.
+    fn map_somehow(&self, id: PageId) -> Choice {
+        let page = &self.pages[id];
+        let frame_to_spare = self.free_frames() > self.service.frames_wanted() as isize;
+        if page.place == Place::Nowhere && (frame_to_spare || !self.has_free_slot()) {
+            (self.free_frames() > 0).then_some((id, MoveKind::Back))
+        } else {
+            Some((id, MoveKind::MapHost))
+        }
+    }
+
+    fn map_in_place(&mut self) -> Choice {
+        while let Some(&id) = self.service.to_map.front() {
+            let page = &self.pages[id];
+            if page.is_mapped() || page.is_arriving() || page.moving == Some(MoveKind::MapHost) {
+                self.service.to_map.pop_front();
+            } else {
+                return if page.moving.is_some() {
+                    None
+                } else {
+                    self.map_somehow(id)
+                };
+            }
+        }
+        None
+    }
+
+    fn map_any_live_page(&mut self) -> Choice {
+        let ids = self.pages.unexposed();
+        let start = self.service.cursor.min(ids.len());
+        self.service.cursor = (start..ids.len()).chain(0..start).find(|&index| {
+            let page = &self.pages[ids[index]];
+            page.is_live() && !page.is_mapped() && page.moving.is_none()
+        })?;
+        self.map_somehow(ids[self.service.cursor])
+    }
+
+    /// When everything fits, brings in every page so that the engine can stop paging.
+    fn restore_any_page(&mut self) -> Choice {
+        if self.pages.tally().resident == self.pages.len()
+            || !self.can_fetch()
+            || self.free_frames() <= 0
+        {
+            return None;
+        }
+        let count = self.pages.id_limit();
+        let start = self.service.cursor.min(count);
+        self.service.cursor = (start..count).chain(0..start).find(|&index| {
+            let page = &self.pages[index as PageId];
+            !matches!(page.place, Place::Frame | Place::Removed)
+                && !self.is_busy(page)
+                && !page.is_fixed()
+                && !page.claimed
+        })?;
+        self.bring_in(self.service.cursor as PageId)
+    }
+
+    fn fetch_wanted(&mut self) -> Choice {
+        let queue = &self.service.to_fetch;
+        let index = queue
+            .iter()
+            .take(2 * MOVES_IN_FLIGHT)
+            .position(|&id| !self.is_busy(&self.pages[id]))?;
+        let id = queue[index];
+        if self.pages[id].is_resident() || self.pages[id].is_fixed() {
+            // Its eviction failed, or it was sealed.
+            self.service.to_fetch.remove(index);
+            return self.fetch_wanted();
+        }
+        let choice = self.bring_in(id).filter(|_| self.can_fetch())?;
+        if choice.0 == id {
+            self.service.to_fetch.remove(index);
+        }
+        Some(choice)
+    }
+
+    fn back_wanted(&mut self) -> Choice {
+        let id = *self
+            .service
+            .to_back
+            .front()
+            .filter(|&&id| !self.is_busy(&self.pages[id]))?;
+        let choice = self.bring_in(id)?;
+        if choice.0 == id {
+            self.service.to_back.pop_front();
+        }
+        Some(choice)
+    }
+
+    fn evict(&mut self) -> Choice {
+        if self.pages.tally().evictions >= COPIES_IN_FLIGHT {
+            return None;
+        }
+        let shortfall =
+            (self.service.frames_wanted() as isize - self.frames_coming()).max(0) as usize;
+        let id = self.next_victim(shortfall)?;
+        if self.pages[id].data == 0 {
+            Some((id, MoveKind::Discard))
+        } else {
+            self.has_free_slot().then_some((id, MoveKind::Evict))
+        }
+    }
+
+    fn fetch_ahead(&mut self) -> Choice {
+        if !self.can_fetch() || !self.service.to_fetch.is_empty() || self.service.expedited {
+            return None;
+        }
+        let room = self.frames_coming() - self.service.frames_wanted() as isize;
+        let id = self.next_to_prefetch(room)?;
+        self.bring_in(id)
+    }
+}
+
+fn arrival(page: &Page) -> MoveKind {
+    if page.place == Place::Nowhere {
+        MoveKind::Back
+    } else {
+        MoveKind::Fetch
+    }
+}

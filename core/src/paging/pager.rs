@@ -1,0 +1,329 @@
+//! What the engine tells the pager. The moves that follow are chosen in `moves`.
+
+use core::ops::Range;
+
+use super::lifetimes::Lifetimes;
+use super::moves::Service;
+use super::pages::{Page, Pages, Place};
+use super::plan::Plan;
+use super::sectors::Geometry;
+use super::tickets::{Ticket, Tickets};
+use super::{MoveKind, Operation};
+
+/// The paging state of one device. It only counts frames and slots: the engine owns them.
+///
+/// ```
+/// use ulms_core::paging::{Access, MoveKind, Operation, Pager, Touch};
+///
+/// let mut pager = Pager::new(1 << 20);
+/// pager.set_capacity(1, 3);
+/// pager.add_page(0, false);
+/// pager.add_page(1 << 20, false);
+/// let touches = &[Touch { range: 0..4096, dropped: false }];
+/// let ticket = pager.submit(Operation { kind: 1, touches, access: Access::Listed });
+/// assert!(!pager.is_ready(ticket));
+/// let order = pager.next_move().unwrap();
+/// assert_eq!(order.kind, MoveKind::Back);
+/// pager.finish_move(order.page, true);
+/// assert!(pager.is_ready(ticket));
+/// pager.complete(ticket);
+/// ```
+pub struct Pager {
+    pub(super) geometry: Geometry,
+    pub(super) frames: usize,
+    pub(super) slots: usize,
+    pub(super) pages: Pages,
+    pub(super) tickets: Tickets,
+    pub(super) service: Service,
+    pub(super) plan: Plan,
+    /// Operations submitted so far.
+    pub(super) clock: u64,
+    lifetimes: Lifetimes,
+}
+
+impl Pager {
+    /// A pager with no pages and no capacity. `page_bytes` is a power of two, at least 64.
+    pub fn new(page_bytes: u64) -> Self {
+        Self {
+            geometry: Geometry::new(page_bytes),
+            frames: 0,
+            slots: 0,
+            pages: Pages::default(),
+            tickets: Tickets::default(),
+            service: Service::default(),
+            plan: Plan::default(),
+            clock: 0,
+            lifetimes: Lifetimes::default(),
+        }
+    }
+
+    /// Sets how many frames and slots may be in use at once. Together they must exceed the
+    /// number of pages by at least two. If frames shrink, pages are evicted down to the new count.
+    pub fn set_capacity(&mut self, frames: usize, slots: usize) {
+        if frames != self.frames {
+            self.plan.invalidate();
+        }
+        (self.frames, self.slots) = (frames, slots);
+        self.service.invalidate();
+    }
+
+    /// Frames that pages have, or that moves in flight have taken.
+    pub fn frames_in_use(&self) -> usize {
+        self.pages.tally().frames
+    }
+
+    /// Slots that pages have, or that moves in flight have taken.
+    pub fn slots_in_use(&self) -> usize {
+        self.pages.tally().slots
+    }
+
+    /// Adds a page, before any block in it is reported. A `resident` one has a frame, and all of
+    /// it may hold data; any other is unmapped and empty.
+    pub fn add_page(&mut self, address: u64, resident: bool) {
+        let number = self.geometry.number(address);
+        if self.pages.find(number).is_none() {
+            let (place, data) = if resident {
+                (Place::Frame, u64::MAX)
+            } else {
+                (Place::Nowhere, 0)
+            };
+            self.pages.add(number, place, data);
+            self.lifetimes.make_live(&self.page_range(number));
+            self.service.invalidate();
+        }
+    }
+
+    /// Forgets a page, after which the engine frees whatever backs it. Refuses while a move or an
+    /// uncompleted operation has the page.
+    #[must_use]
+    pub fn remove_page(&mut self, address: u64) -> bool {
+        let number = self.geometry.number(address);
+        let Some(id) = self.pages.find(number) else {
+            return true;
+        };
+        let page = &self.pages[id];
+        if self.is_busy(page) || page.waiters > 0 {
+            return false;
+        }
+        self.pages.remove(id);
+        self.lifetimes.make_live(&self.page_range(number));
+        self.service.invalidate();
+        true
+    }
+
+    /// Keeps the pages of `range` still once they are resident, or once an operation has had to
+    /// use them from their slots. Pins are counted.
+    pub fn pin(&mut self, range: Range<u64>) {
+        self.update_pins(&range, |page| page.pins += 1);
+    }
+
+    /// Undoes one [`pin`](Self::pin) of the same range.
+    pub fn unpin(&mut self, range: Range<u64>) {
+        self.update_pins(&range, |page| {
+            // Whoever needed the pin wrote without telling us.
+            if page.is_mapped() {
+                page.data |= !page.dead;
+            }
+            page.pins = page.pins.saturating_sub(1);
+            page.sealed &= page.pins > 0;
+        });
+    }
+
+    /// Whether the page at `address` has a frame and is not moving.
+    pub fn is_resident(&self, address: u64) -> bool {
+        self.pages
+            .find(self.geometry.number(address))
+            .is_some_and(|id| self.pages[id].is_resident())
+    }
+
+    /// Whether no move is in flight.
+    pub fn is_idle(&self) -> bool {
+        self.pages.tally().moves == 0
+    }
+
+    /// Whether every page that is not dead has a frame and is not moving. Looks at each page.
+    pub fn live_pages_resident(&self) -> bool {
+        self.pages
+            .iter()
+            .all(|(_, page)| page.is_resident() || !page.is_live())
+    }
+
+    /// A tensor or an allocation is born. It keeps the contents of any block there still in grace.
+    pub fn block_created(&mut self, range: Range<u64>) {
+        if range.is_empty() {
+            return;
+        }
+        self.lifetimes.count_block_event();
+        self.lifetimes.make_live(&range);
+        self.mark_live(&range);
+    }
+
+    /// The framework dropped a block. It dies once four operations have passed without touching
+    /// it and another block has been created or dropped, or after 64 operations.
+    pub fn block_dropped(&mut self, range: Range<u64>) {
+        if range.is_empty() {
+            return;
+        }
+        self.lifetimes.count_block_event();
+        self.mark_live(&range);
+        self.lifetimes.begin_grace(range);
+        self.lifetimes.compact();
+    }
+
+    /// A range is dead from now on.
+    pub fn block_freed(&mut self, range: Range<u64>) {
+        if !range.is_empty() {
+            self.kill(range);
+        }
+    }
+
+    /// Announces an operation. It may start once [`is_ready`](Self::is_ready) says so, and must
+    /// in any case be [`complete`](Self::complete)d.
+    pub fn submit(&mut self, operation: Operation<'_>) -> Ticket {
+        // A waiting operation with hidden pointers may need any block that is in grace now.
+        if self.tickets.roaming_waiters == 0 {
+            while let Some(range) = self.lifetimes.next_expired() {
+                self.kill(range);
+            }
+        }
+        self.clock += 1;
+        self.lifetimes.count_operation(operation.access);
+        let (geometry, clock) = (self.geometry, self.clock);
+        let (ticket, entry) = self.tickets.open(clock, operation.access);
+        for touch in operation
+            .touches
+            .iter()
+            .filter(|touch| !touch.range.is_empty())
+        {
+            if touch.dropped {
+                self.lifetimes.revive(&touch.range);
+            } else {
+                self.lifetimes.make_live(&touch.range);
+            }
+            for number in geometry.numbers(&touch.range) {
+                let Some(id) = self.pages.find(number) else {
+                    continue;
+                };
+                let sectors = geometry.overlapped(number, &touch.range);
+                self.pages.mark(id, |page| {
+                    page.dead &= !sectors;
+                    page.doomed &= !sectors;
+                    if page.touched_at != clock {
+                        page.touched_at = clock;
+                        page.index_in_ticket = entry.pages.len() as u32;
+                        page.waiters += 1;
+                        entry.pages.push((id, 0));
+                    }
+                    entry.pages[page.index_in_ticket as usize].1 |= sectors;
+                });
+            }
+        }
+        self.plan.count_touches(entry.pages.len());
+        ticket
+    }
+
+    /// Whether every page that the operation may touch is mapped. If so they stay put until it
+    /// completes.
+    pub fn is_ready(&mut self, ticket: Ticket) -> bool {
+        let Some(entry) = self.tickets.get(ticket) else {
+            return false;
+        };
+        if !entry.ready {
+            if !entry.can_run(&self.pages, self.frames) {
+                return false;
+            }
+            self.service.end(ticket, &mut self.pages);
+            self.tickets.make_ready(ticket, &mut self.pages);
+        }
+        true
+    }
+
+    /// Makes a ticket ready without waiting for any other operation, by using pages from their
+    /// slots. For when running kernels may be waiting for the host.
+    pub fn expedite(&mut self, ticket: Ticket) {
+        if let Some(entry) = self
+            .tickets
+            .get(ticket)
+            .filter(|entry| !entry.ready && !entry.expedited)
+        {
+            entry.expedited = true;
+            self.tickets.move_to_front(ticket);
+            self.service.invalidate();
+        }
+    }
+
+    /// The operation has finished or was cancelled, ready or not.
+    pub fn complete(&mut self, ticket: Ticket) {
+        if self.tickets.get(ticket).is_some() {
+            self.service.end(ticket, &mut self.pages);
+            self.tickets.close(ticket, &mut self.pages);
+        }
+    }
+
+    /// Ends the move of the page at `page`. After a failure the page is as it was before.
+    pub fn finish_move(&mut self, page: u64, succeeded: bool) {
+        let Some(id) = self.pages.find(self.geometry.number(page)) else {
+            return;
+        };
+        self.pages.update(id, |page| {
+            page.place = match page.moving.take().filter(|_| succeeded) {
+                Some(MoveKind::Back | MoveKind::Fetch) => Place::Frame,
+                Some(MoveKind::Evict) => Place::Slot,
+                Some(MoveKind::Discard) => Place::Nowhere,
+                Some(MoveKind::MapHost) => Place::MappedSlot,
+                None => page.place,
+            };
+        });
+        if !succeeded {
+            self.service.invalidate();
+            self.plan.invalidate();
+        }
+    }
+
+    /// Whether a move or a running operation has the page.
+    pub(super) fn is_busy(&self, page: &Page) -> bool {
+        page.moving.is_some()
+            || page.holders > 0
+            || (page.exposed && self.tickets.roaming_holders > 0)
+    }
+
+    fn page_range(&self, number: u64) -> Range<u64> {
+        let start = self.geometry.address(number);
+        start..start.saturating_add(self.geometry.page_bytes())
+    }
+
+    fn update_pins(&mut self, range: &Range<u64>, change: impl Fn(&mut Page)) {
+        for number in self.geometry.numbers(range) {
+            if let Some(id) = self.pages.find(number) {
+                self.pages.update(id, &change);
+            }
+        }
+        self.service.invalidate();
+        self.plan.invalidate();
+    }
+
+    fn mark_live(&mut self, range: &Range<u64>) {
+        for number in self.geometry.numbers(range) {
+            if let Some(id) = self.pages.find(number) {
+                let sectors = self.geometry.overlapped(number, range);
+                self.pages.mark(id, |page| page.dead &= !sectors);
+            }
+        }
+    }
+
+    fn kill(&mut self, range: Range<u64>) {
+        let numbers = self.geometry.numbers(&range);
+        // Sectors shared with dead neighbours die too.
+        let dead = self.lifetimes.kill(range);
+        for number in numbers {
+            if let Some(id) = self.pages.find(number) {
+                let sectors = self.geometry.covered(number, &dead);
+                self.pages.mark(id, |page| {
+                    page.dead |= sectors;
+                    page.doomed |= sectors;
+                    page.bury_doomed();
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! The state of each page, and the tallies that follow from it.
+
+use alloc::vec::Vec;
+use core::ops::Index;
+
+use hashbrown::HashMap;
+use rustc_hash::FxBuildHasher;
+
+use super::MoveKind;
+
+/// An index into the table. Those of removed pages are used again.
+pub(super) type PageId = u32;
+
+/// Where a page's contents are. During a move, where they were before it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Place {
+    /// No page has this id.
+    #[default]
+    Removed,
+    Nowhere,
+    Frame,
+    Slot,
+    MappedSlot,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Page {
+    pub number: u64,
+    pub place: Place,
+    pub moving: Option<MoveKind>,
+    /// Sectors whose contents must be kept.
+    pub data: u64,
+    /// Sectors that are wholly dead. They leave `data` once no waiting ticket may want them.
+    pub dead: u64,
+    /// Sectors that died while a ticket waited.
+    pub doomed: u64,
+    /// The operation that touched it last.
+    pub touched_at: u64,
+    /// Its index in that operation's ticket.
+    pub index_in_ticket: u32,
+    /// Tickets that wait for it.
+    pub waiters: u32,
+    /// Ready, uncompleted tickets that touch it.
+    pub holders: u32,
+    pub pins: u32,
+    /// It was used in place while pinned, so even its slot must stay.
+    pub sealed: bool,
+    /// The ticket being served touches it.
+    pub claimed: bool,
+    /// An operation that may touch anything has seen it where it is now.
+    pub exposed: bool,
+    /// It is in [`Pages::unexposed`].
+    queued_for_exposure: bool,
+    links: Links,
+}
+
+impl Page {
+    pub fn is_resident(&self) -> bool {
+        self.place == Place::Frame && self.moving.is_none()
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        matches!(self.place, Place::Frame | Place::MappedSlot) && self.moving.is_none()
+    }
+
+    pub fn is_arriving(&self) -> bool {
+        matches!(self.moving, Some(MoveKind::Back | MoveKind::Fetch))
+    }
+
+    /// It has a frame that it is not giving up, or is getting one.
+    pub fn keeps_frame(&self) -> bool {
+        self.is_resident() || self.is_arriving()
+    }
+
+    pub fn is_fixed(&self) -> bool {
+        self.pins > 0 && (self.sealed || self.keeps_frame())
+    }
+
+    /// Nothing in it is worth keeping, and no ticket waits for it.
+    pub fn is_vacant(&self) -> bool {
+        self.data == 0 && self.waiters == 0 && self.pins == 0
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.place != Place::Removed && self.dead != u64::MAX
+    }
+
+    pub fn bury_doomed(&mut self) {
+        if self.waiters == 0 {
+            self.data &= !core::mem::take(&mut self.doomed);
+        }
+    }
+
+    fn list(&self) -> Option<List> {
+        if !self.is_vacant() || self.moving.is_some() {
+            return None;
+        }
+        match (self.place, self.holders) {
+            (Place::Frame, 0) => Some(List::Spare),
+            (Place::Frame, _) => Some(List::Draining),
+            (Place::Slot | Place::MappedSlot, 0) => Some(List::Litter),
+            _ => None,
+        }
+    }
+}
+
+/// Vacant pages, each list in the order of joining it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum List {
+    /// Their frames can be taken now.
+    Spare,
+    /// Their frames can be taken when running operations complete.
+    Draining,
+    /// Their slots can be freed.
+    Litter,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Links {
+    previous: Option<PageId>,
+    next: Option<PageId>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Ends {
+    first: Option<PageId>,
+    last: Option<PageId>,
+    len: usize,
+}
+
+/// Sums over all pages.
+#[derive(Default)]
+pub(super) struct Tally {
+    pub frames: usize,
+    pub slots: usize,
+    pub resident: usize,
+    pub fixed_frames: usize,
+    /// Frames that moves in flight will free.
+    pub leaving: usize,
+    pub moves: usize,
+    pub fetches: usize,
+    pub evictions: usize,
+}
+
+impl Tally {
+    fn count(&mut self, page: &Page, sign: isize) {
+        let add = |sum: &mut usize, counts: bool| {
+            *sum = sum.wrapping_add_signed(sign * isize::from(counts))
+        };
+        let in_frame = page.place == Place::Frame;
+        let in_slot = matches!(page.place, Place::Slot | Place::MappedSlot);
+        let takes_slot = matches!(page.moving, Some(MoveKind::Evict | MoveKind::MapHost));
+        add(&mut self.frames, in_frame || page.is_arriving());
+        add(&mut self.slots, in_slot || takes_slot);
+        add(&mut self.resident, page.is_resident());
+        add(&mut self.fixed_frames, page.pins > 0 && page.keeps_frame());
+        add(&mut self.leaving, in_frame && page.moving.is_some());
+        add(&mut self.moves, page.moving.is_some());
+        add(&mut self.fetches, page.moving == Some(MoveKind::Fetch));
+        add(&mut self.evictions, page.moving == Some(MoveKind::Evict));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Pages {
+    table: Vec<Page>,
+    ids: HashMap<u64, PageId, FxBuildHasher>,
+    unused_ids: Vec<PageId>,
+    lists: [Ends; 3],
+    tally: Tally,
+    /// Includes every live page that is not exposed, or has live sectors not counted as data.
+    unexposed: Vec<PageId>,
+}
+
+impl Index<PageId> for Pages {
+    type Output = Page;
+
+    fn index(&self, id: PageId) -> &Page {
+        &self.table[id as usize]
+    }
+}
+
+impl Pages {
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    pub fn tally(&self) -> &Tally {
+        &self.tally
+    }
+
+    pub fn find(&self, number: u64) -> Option<PageId> {
+        self.ids.get(&number).copied()
+    }
+
+    /// Every id is below this.
+    pub fn id_limit(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Every id in order, those of removed pages too.
+    pub fn iter(&self) -> impl Iterator<Item = (PageId, &Page)> {
+        (0..).zip(&self.table)
+    }
+
+    pub fn add(&mut self, number: u64, place: Place, data: u64) {
+        let id = self.unused_ids.pop().unwrap_or_else(|| {
+            self.table.push(Page::default());
+            (self.table.len() - 1) as PageId
+        });
+        self.ids.insert(number, id);
+        self.update(id, |page| {
+            (page.number, page.place, page.data) = (number, place, data)
+        });
+    }
+
+    pub fn remove(&mut self, id: PageId) {
+        self.ids.remove(&self.table[id as usize].number);
+        self.update(id, |page| {
+            *page = Page {
+                links: page.links,
+                queued_for_exposure: page.queued_for_exposure,
+                ..Page::default()
+            };
+        });
+        self.unused_ids.push(id);
+    }
+
+    /// Changes a page's place, move or pins, and anything else.
+    pub fn update(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
+        self.tally.count(&self.table[id as usize], -1);
+        self.mark(id, change);
+        self.tally.count(&self.table[id as usize], 1);
+    }
+
+    /// Changes anything but a page's place, move or pins.
+    #[inline]
+    pub fn mark(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
+        let page = &mut self.table[id as usize];
+        let before = page.list();
+        change(page);
+        if !page.queued_for_exposure && (!page.exposed || page.data | page.dead != u64::MAX) {
+            page.queued_for_exposure = true;
+            self.unexposed.push(id);
+        }
+        let after = page.list();
+        if before != after {
+            self.relink(id, before, after);
+        }
+    }
+
+    pub fn list(&self, list: List) -> impl Iterator<Item = PageId> {
+        core::iter::successors(self.lists[list as usize].first, |&id| self[id].links.next)
+    }
+
+    pub fn list_len(&self, list: List) -> usize {
+        self.lists[list as usize].len
+    }
+
+    /// The pages to check before an operation that may touch anything.
+    pub fn unexposed(&self) -> &[PageId] {
+        &self.unexposed
+    }
+
+    /// Records that every live sector may now be written in place.
+    pub fn expose_all(&mut self) {
+        while let Some(id) = self.unexposed.pop() {
+            if self[id].is_live() {
+                self.mark(id, |page| {
+                    page.exposed = true;
+                    page.data |= !page.dead;
+                    page.doomed &= page.dead;
+                });
+            }
+            self.table[id as usize].queued_for_exposure = false;
+        }
+    }
+
+    fn relink(&mut self, id: PageId, from: Option<List>, to: Option<List>) {
+        if let Some(list) = from {
+            let ends = &mut self.lists[list as usize];
+            let Links { previous, next } = self.table[id as usize].links;
+            *previous.map_or(&mut ends.first, |at| {
+                &mut self.table[at as usize].links.next
+            }) = next;
+            *next.map_or(&mut ends.last, |at| {
+                &mut self.table[at as usize].links.previous
+            }) = previous;
+            ends.len -= 1;
+        }
+        if let Some(list) = to {
+            let ends = &mut self.lists[list as usize];
+            let previous = ends.last.replace(id);
+            *previous.map_or(&mut ends.first, |at| {
+                &mut self.table[at as usize].links.next
+            }) = Some(id);
+            self.table[id as usize].links = Links {
+                previous,
+                next: None,
+            };
+            ends.len += 1;
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Operations between `submit` and `complete`.
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+
+use super::Access;
+use super::pages::{PageId, Pages, Place};
+
+/// Names a submitted operation until it completes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket {
+    index: usize,
+    serial: u64,
+}
+
+pub(super) struct Entry {
+    /// Zero once the operation has completed.
+    serial: u64,
+    pub access: Access,
+    pub ready: bool,
+    pub expedited: bool,
+    /// Each page once, with the sectors touched.
+    pub pages: Vec<(PageId, u64)>,
+    /// Where the last check stopped, so that polling a large operation is cheap.
+    blocker: usize,
+}
+
+impl Entry {
+    /// How many of its pages cannot have a frame, and so are used from their slots.
+    pub fn overflow(&self, pages: &Pages, frames: usize) -> usize {
+        let movable = self
+            .pages
+            .iter()
+            .filter(|(id, _)| !pages[*id].is_fixed())
+            .count();
+        movable.saturating_sub(frames.saturating_sub(pages.tally().fixed_frames))
+    }
+
+    pub fn can_run(&mut self, pages: &Pages, frames: usize) -> bool {
+        let mut in_slots = 0;
+        for index in (self.blocker..self.pages.len()).chain(0..self.blocker) {
+            let page = &pages[self.pages[index].0];
+            if !page.is_mapped() {
+                self.blocker = index;
+                return false;
+            }
+            in_slots += usize::from(page.place == Place::MappedSlot && !page.is_fixed());
+        }
+        let all_mapped = || {
+            pages.tally().moves == 0
+                && pages
+                    .unexposed()
+                    .iter()
+                    .all(|&id| pages[id].is_mapped() || !pages[id].is_live())
+        };
+        (in_slots == 0 || self.expedited || in_slots <= self.overflow(pages, frames))
+            && (self.access == Access::Listed || all_mapped())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Tickets {
+    entries: Vec<Entry>,
+    unused: Vec<usize>,
+    /// Tickets that are not ready, in the order of service.
+    pub waiting: VecDeque<Ticket>,
+    /// Operations that may touch anything: waiting, and ready.
+    pub roaming_waiters: usize,
+    pub roaming_holders: usize,
+}
+
+impl Tickets {
+    /// A waiting ticket with no pages yet. `serial` is positive and never repeats.
+    pub fn open(&mut self, serial: u64, access: Access) -> (Ticket, &mut Entry) {
+        let mut entry = Entry {
+            serial,
+            access,
+            ready: false,
+            expedited: false,
+            pages: Vec::new(),
+            blocker: 0,
+        };
+        let index = if let Some(index) = self.unused.pop() {
+            entry.pages = core::mem::take(&mut self.entries[index].pages);
+            entry.pages.clear();
+            self.entries[index] = entry;
+            index
+        } else {
+            self.entries.push(entry);
+            self.entries.len() - 1
+        };
+        let ticket = Ticket { index, serial };
+        self.waiting.push_back(ticket);
+        self.roaming_waiters += usize::from(access == Access::Anywhere);
+        (ticket, &mut self.entries[index])
+    }
+
+    pub fn get(&mut self, ticket: Ticket) -> Option<&mut Entry> {
+        self.entries
+            .get_mut(ticket.index)
+            .filter(|entry| entry.serial == ticket.serial)
+    }
+
+    /// Lets a waiting ticket hold its pages, which from now on hold data where it touches them.
+    pub fn make_ready(&mut self, ticket: Ticket, pages: &mut Pages) {
+        self.stop_waiting(ticket);
+        let entry = &mut self.entries[ticket.index];
+        entry.ready = true;
+        for &(id, sectors) in &entry.pages {
+            pages.mark(id, |page| {
+                page.waiters -= 1;
+                page.holders += 1;
+                page.sealed |= page.pins > 0;
+                page.data |= sectors;
+                page.bury_doomed();
+            });
+        }
+        if entry.access == Access::Anywhere {
+            self.roaming_holders += 1;
+            pages.expose_all();
+        }
+    }
+
+    /// Ends an open ticket, ready or not.
+    pub fn close(&mut self, ticket: Ticket, pages: &mut Pages) {
+        let ready = self.entries[ticket.index].ready;
+        if !ready {
+            self.stop_waiting(ticket);
+        }
+        let entry = &mut self.entries[ticket.index];
+        for &(id, _) in &entry.pages {
+            pages.mark(id, |page| {
+                *(if ready {
+                    &mut page.holders
+                } else {
+                    &mut page.waiters
+                }) -= 1;
+                page.bury_doomed();
+            });
+        }
+        self.roaming_holders -= usize::from(ready && entry.access == Access::Anywhere);
+        entry.serial = 0;
+        self.unused.push(ticket.index);
+    }
+
+    pub fn move_to_front(&mut self, ticket: Ticket) {
+        self.waiting.retain(|&other| other != ticket);
+        self.waiting.push_front(ticket);
+    }
+
+    fn stop_waiting(&mut self, ticket: Ticket) {
+        self.waiting.retain(|&other| other != ticket);
+        self.roaming_waiters -= usize::from(self.entries[ticket.index].access == Access::Anywhere);
+    }
+}
