@@ -4,7 +4,7 @@
 //! Pages may move only once the gate is in paging mode and the last untracked pass has left, since
 //! the work of those calls is unknown to the pager.
 
-use crate::sync::atomic::{AtomicU64, Ordering::*};
+use crate::sync::atomic::{AtomicU64, Ordering::*, fence};
 
 const PAGING: u64 = 1;
 const HALTED: u64 = 2;
@@ -16,8 +16,7 @@ const TRACKED: u64 = !(ONE_TRACKED - 1);
 
 /// The mode, and the calls under way in each mode. Entering and leaving are wait-free.
 ///
-/// Each change is a read-modify-write of one word, so all threads agree on their order. All are
-/// Release, so that what a thread did before is visible to whoever next looks; and each look is Acquire.
+/// Each change is a read-modify-write of one word, so all threads agree on their order.
 #[derive(Default)]
 pub struct Gate(AtomicU64);
 
@@ -53,8 +52,20 @@ impl Gate {
 
     /// From now on, new passes are tracked.
     pub fn begin_paging(&self) {
-        // Acquire: pairs with each earlier pass's drop, so the caller sees the reports made under it.
-        self.0.fetch_or(PAGING, Acquire);
+        // Relaxed: the fence does the ordering.
+        self.0.fetch_or(PAGING, Relaxed);
+        // SeqCst: pairs with the fence in `is_paging_after_report`.
+        fence(SeqCst);
+    }
+
+    /// For a thread that has just changed the block map: either it learns here that the pager must
+    /// be told, or whoever begins paging sees the change.
+    #[inline]
+    pub fn is_paging_after_report(&self) -> bool {
+        // SeqCst: pairs with the fence in `begin_paging`; each side writes, then reads the other's.
+        fence(SeqCst);
+        // Acquire: pairs with `end_paging`, so the caller sees which pages were left unmapped.
+        self.0.load(Acquire) & PAGING != 0
     }
 
     /// Whether every call that entered before paging began has left.
