@@ -7,7 +7,7 @@
 use alloc::boxed::Box;
 use core::mem::MaybeUninit;
 
-use crate::sync::UnsafeCell;
+use crate::sync::{UnsafeCell, spin_loop};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::atomic::{AtomicUsize, fence};
 
@@ -21,6 +21,10 @@ const FLAGS: usize = CLOSED | WATCHED;
 const FILLED: usize = 1;
 /// The distance between neighbouring positions, which leaves room for the flags.
 const STEP: usize = 4;
+/// In the time of one pause the other side passes a few slots, so it gets about a quarter of
+/// the ring ahead, and the wait is under two microseconds.
+const SLOTS_PER_PAUSE: usize = 16;
+const MOST_PAUSES: usize = 64;
 
 /// Why a push gave its value back. The ring is unchanged.
 #[derive(Debug, PartialEq, Eq)]
@@ -81,7 +85,7 @@ pub(super) struct Apart<T>(pub(super) T);
 /// each was true at some moment during the call.
 ///
 /// # Progress
-/// No call waits for another thread: it retries only when another call has just succeeded. But the
+/// Every call ends whatever other threads do or fail to do, unless they keep overtaking it. But the
 /// queue is not lock-free, because a thread that stops between its claim and its stamp keeps that
 /// one slot. The others carry on until they come round to it, and are then told `Busy` until the
 /// thread resumes.
@@ -163,10 +167,9 @@ impl<T> Ring<T> {
             let (slot, next) = self.locate(position);
             // Acquire: pairs with the stamp of the last lap's pop, which has read the old value.
             if slot.stamp.load(Acquire) != position {
-                match self.room_at(tail) {
-                    Obstacle::Overtaken => continue,
-                    Obstacle::Limit => return Err(PushError::Full(value)),
-                    Obstacle::Peer => return Err(PushError::Busy(value)),
+                match self.why_no_room(tail) {
+                    Some(error) => return Err(error(value)),
+                    None => continue,
                 }
             }
             if claim(&self.tail.0, tail, next) {
@@ -250,43 +253,43 @@ impl<T> Ring<T> {
         (unsafe { self.slots.get_unchecked(index) }, next)
     }
 
+    /// `None` if it is worth another try.
     #[cold]
-    fn room_at(&self, tail: usize) -> Obstacle {
+    fn why_no_room(&self, tail: usize) -> Option<fn(T) -> PushError<T>> {
         let head = read_other_end(&self.head.0) & !FLAGS;
-        // Relaxed: if it is stale the answer is `Busy`, which promises nothing.
+        // Relaxed: `Full` needs only that the ring was open when `tail` was read, and `Busy`
+        // promises nothing.
         if self.tail.0.load(Relaxed) != tail {
-            Obstacle::Overtaken
-        } else if head.wrapping_add(self.lap) == tail & !FLAGS {
-            Obstacle::Limit
-        } else {
-            Obstacle::Peer
+            return None;
         }
+        if head.wrapping_add(self.lap) == tail & !FLAGS {
+            return Some(PushError::Full);
+        }
+        self.fall_behind();
+        (!self.push_may_end()).then_some(PushError::Busy)
     }
 
-    /// `None` if another pop has moved the head.
+    /// `None` if it is worth another try.
     #[cold]
     fn why_no_item(&self, head: usize) -> Option<PopError> {
         let tail = read_other_end(&self.tail.0);
         if tail & !FLAGS == head & !FLAGS {
-            return Some(if tail & CLOSED == 0 {
-                PopError::Empty
-            } else {
-                PopError::Closed
-            });
+            return Some(if tail & CLOSED == 0 { PopError::Empty } else { PopError::Closed });
         }
         // Relaxed: if it is stale the answer is `Busy`, which promises nothing.
-        (self.head.0.load(Relaxed) == head).then_some(PopError::Busy)
+        if self.head.0.load(Relaxed) != head {
+            return None;
+        }
+        self.fall_behind();
+        (!self.pop_may_end()).then_some(PopError::Busy)
     }
-}
 
-/// Why a slot was not ready for a push.
-enum Obstacle {
-    /// The tail has changed.
-    Overtaken,
-    /// The ring is full.
-    Limit,
-    /// A pop is still in the slot.
-    Peer,
+    /// Called on meeting the other side inside a slot. Following it that closely would pass one
+    /// cache line to and fro for every item, so let it get some lines ahead.
+    fn fall_behind(&self) {
+        let pauses = (self.capacity() / SLOTS_PER_PAUSE).min(MOST_PAUSES);
+        (0..pauses).for_each(|_| spin_loop());
+    }
 }
 
 #[inline]
