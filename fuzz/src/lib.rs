@@ -2,6 +2,7 @@
 //! a one-line binary of the same name in `src/bin/`.
 
 pub mod block_map;
+pub mod images;
 pub mod tracker;
 
 /// Makes a binary out of `check`: libFuzzer's target under `--cfg fuzzing`, and otherwise a

@@ -13,12 +13,18 @@ pub enum Error {
     NoCodeFor(u32),
     /// The fatbin's entry would unpack to this many bytes, which is more than is allowed or free.
     TooLarge(u64),
+    /// A variable cannot be looked up: another has its name, or PTX declares it in a function.
+    UnreachableVariable,
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::UnknownFormat => write!(formatter, "the image is not a cubin, a fatbin or PTX"),
+            Self::UnreachableVariable => write!(
+                formatter,
+                "the image has a variable that cannot be looked up by name"
+            ),
             Self::Malformed(part) => write!(formatter, "the image has a malformed {part}"),
             Self::NoCodeFor(architecture) => {
                 write!(

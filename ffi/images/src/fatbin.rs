@@ -19,9 +19,13 @@ const FLAG_LZ4: u64 = 0x2000;
 const FLAG_ZSTD: u64 = 0x8000;
 /// Built for a target such as `sm_90a`, which runs on that architecture alone.
 const FLAG_EXACT_ARCHITECTURE: u64 = 0x10_0000;
+/// Built for a target such as `compute_100f`, which runs only within its major version.
+const FLAG_FAMILY: u64 = 0x20_0000;
 
 /// The most that one entry may unpack to.
 const UNPACKED_LIMIT: u64 = 1 << 30;
+/// No byte of an LZ4 block stands for more bytes than this.
+const LZ4_BEST_RATIO: usize = 255;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -112,8 +116,8 @@ impl<'a> Entry<'a> {
         let kind = self.header.kind.get(LE);
         let runs = match kind {
             KIND_CUBIN | KIND_PTX if exact => built_for == device,
-            KIND_CUBIN => built_for <= device && built_for / 10 == device / 10,
-            KIND_PTX => built_for <= device,
+            KIND_PTX if !self.has(FLAG_FAMILY) => built_for <= device,
+            KIND_CUBIN | KIND_PTX => built_for <= device && built_for / 10 == device / 10,
             _ => false,
         };
         runs.then_some((kind == KIND_CUBIN, built_for, exact))
@@ -131,13 +135,15 @@ impl<'a> Entry<'a> {
         if bytes > UNPACKED_LIMIT || code.try_reserve_exact(bytes as usize).is_err() {
             return Err(Error::TooLarge(bytes));
         }
-        code.resize(bytes as usize, 0);
         let written = if self.has(FLAG_ZSTD) {
-            zstd_safe::decompress(&mut code[..], packed).ok()
+            zstd_safe::decompress(&mut code, packed).ok()
         } else {
+            code.resize((bytes as usize).min(packed.len() * LZ4_BEST_RATIO), 0);
             lz4_flex::block::decompress_into(packed, &mut code).ok()
         };
-        code.truncate(written.ok_or(DAMAGED)?);
+        if written != Some(bytes as usize) {
+            return Err(DAMAGED);
+        }
         Ok(Cow::Owned(code))
     }
 }

@@ -18,6 +18,21 @@ const WRAPPER_MAGIC: [u8; 4] = 0x4662_43b1_u32.to_le_bytes();
 /// Where that structure keeps its pointer to the fatbin.
 const WRAPPER_POINTER_OFFSET: usize = 8;
 
+/// Cubins keep constants in writable memory too, so only a name gives one away. These begin the
+/// names of string literals, function names and the maths library's tables.
+const CONSTANT_PREFIXES: [&[u8]; 3] = [b"$str", b"__unnamed_", b"__cudart_"];
+/// The 213 KiB of tables in each module that includes `curand_kernel.h`, which no kernel writes.
+const CURAND_TABLES: [&[u8]; 8] = [
+    b"precalc_xorwow_matrix",
+    b"precalc_xorwow_offset_matrix",
+    b"mrg32k3aM1",
+    b"mrg32k3aM2",
+    b"mrg32k3aM1Seq",
+    b"mrg32k3aM2Seq",
+    b"mrg32k3aM1SubSeq",
+    b"mrg32k3aM2SubSeq",
+];
+
 /// The extent of the cubin, fatbin or PTX (without its NUL) at `pointer`. For a fatbin wrapper,
 /// the fatbin that it points to.
 ///
@@ -68,7 +83,9 @@ unsafe fn starts_with(start: *const u8, magic: [u8; 4]) -> bool {
 /// The names of the variables in `image` that could hold a pointer, sorted and distinct.
 ///
 /// These are the variables in global memory of at least 8 bytes, static and managed ones included,
-/// but not the compiler's own constants. `architecture` (90 for an H100) selects the entry of a
+/// but not the compiler's constants or cuRAND's tables.
+///
+/// `architecture` (90 for an H100) selects the entry of a
 /// fatbin; no other entry is read.
 pub fn variable_names(image: &[u8], architecture: u32) -> Result<Vec<CString>, Error> {
     let unpacked;
@@ -78,34 +95,46 @@ pub fn variable_names(image: &[u8], architecture: u32) -> Result<Vec<CString>, E
     } else {
         image
     };
-    let variables = if code.starts_with(&cubin::MAGIC) {
+    let mut variables = if code.starts_with(&cubin::MAGIC) {
         cubin::variables(code)?
     } else {
         ptx::variables(code)?
     };
-    let mut names: Vec<CString> = variables
+    variables.retain(Variable::could_hold_pointer);
+    // ELF lets names overlap, so their copies could take far more memory than the image.
+    if variables
         .iter()
-        .filter(|variable| variable.could_hold_pointer())
-        .filter_map(|variable| CString::new(variable.name).ok())
-        .collect();
-    names.sort_unstable();
-    names.dedup();
-    Ok(names)
+        .map(|variable| variable.name.len())
+        .sum::<usize>()
+        > code.len()
+    {
+        return Err(Error::Malformed("table of names"));
+    }
+    variables.sort_unstable_by_key(|variable| variable.name);
+    if variables
+        .windows(2)
+        .any(|pair| pair[0].name == pair[1].name)
+    {
+        return Err(Error::UnreachableVariable);
+    }
+    variables
+        .iter()
+        .map(|variable| CString::new(variable.name).map_err(|_| Error::Malformed("name")))
+        .collect()
 }
 
 /// A variable in global memory that an image defines.
 struct Variable<'a> {
-    /// Holds no NUL.
     name: &'a [u8],
     bytes: u64,
 }
 
 impl Variable<'_> {
     fn could_hold_pointer(&self) -> bool {
-        const COMPILER_CONSTANTS: [&[u8]; 2] = [b"$str", b"__unnamed_"];
         self.bytes >= 8
-            && !COMPILER_CONSTANTS
+            && !CONSTANT_PREFIXES
                 .iter()
                 .any(|prefix| self.name.starts_with(prefix))
+            && !CURAND_TABLES.contains(&self.name)
     }
 }

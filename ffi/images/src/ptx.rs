@@ -4,6 +4,8 @@ use std::iter::Peekable;
 
 use crate::{Error, Variable};
 
+const UNBALANCED: Error = Error::Malformed("pair of PTX brackets");
+
 pub fn variables(text: &[u8]) -> Result<Vec<Variable<'_>>, Error> {
     let mut tokens = Tokens { rest: text }.peekable();
     if tokens.next() != Some(b".version") {
@@ -15,14 +17,24 @@ pub fn variables(text: &[u8]) -> Result<Vec<Variable<'_>>, Error> {
     while let Some(token) = tokens.next() {
         match token {
             b"{" | b"(" => depth += 1,
-            b"}" | b")" => depth = depth.saturating_sub(1),
+            b"}" | b")" => depth = depth.checked_sub(1).ok_or(UNBALANCED)?,
             b".global" if depth == 0 && previous != b".extern" => {
                 read_declaration(&mut tokens, &mut variables)
                     .ok_or(Error::Malformed("PTX variable"))?;
             }
+            // At the start of a statement (a number ends a `.loc` line), it declares a variable.
+            // Elsewhere, `.global` is part of an instruction or of a parameter.
+            b".global"
+                if matches!(previous, b"{" | b"}" | b";" | b":") || number(previous).is_some() =>
+            {
+                return Err(Error::UnreachableVariable);
+            }
             _ => {}
         }
         previous = token;
+    }
+    if depth > 0 {
+        return Err(UNBALANCED);
     }
     Ok(variables)
 }
@@ -109,7 +121,7 @@ impl<'a> Iterator for Tokens<'a> {
                 [] | [0, ..] => return None,
                 [b'/', b'/', tail @ ..] => (2 + through(tail, b"\n"), true),
                 [b'/', b'*', tail @ ..] => (2 + through(tail, b"*/"), true),
-                [b'"', tail @ ..] => (1 + through(tail, b"\""), false),
+                [b'"', tail @ ..] => (1 + through_string(tail), false),
                 [first, tail @ ..] if *first == b'.' || is_word_byte(*first) => (
                     1 + tail.iter().take_while(|&&byte| is_word_byte(byte)).count(),
                     false,
@@ -128,4 +140,15 @@ impl<'a> Iterator for Tokens<'a> {
 fn through<const N: usize>(text: &[u8], end: &[u8; N]) -> usize {
     let found = text.windows(N).position(|window| window == end);
     found.map_or(text.len(), |start| start + N)
+}
+
+/// The length of `text` up to and including the first quote that no backslash escapes.
+fn through_string(text: &[u8]) -> usize {
+    let mut escaped = false;
+    let quote = text.iter().position(|&byte| {
+        let closes = byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
+        closes
+    });
+    quote.map_or(text.len(), |quote| quote + 1)
 }
