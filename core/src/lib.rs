@@ -15,7 +15,7 @@ pub mod small_list;
 pub mod tables;
 pub mod tracker;
 
-pub mod ring;
 pub mod paging;
+pub mod ring;
 mod sync;
 pub mod trace;

@@ -120,12 +120,26 @@ macro_rules! compare {
             ],
         );
         report(concat!("Ring, ", $case), ring, "ArrayQueue", peer, $target);
-        report(concat!("Channel, ", $case), channel, "ArrayQueue", peer, None);
+        report(
+            concat!("Channel, ", $case),
+            channel,
+            "ArrayQueue",
+            peer,
+            None,
+        );
     };
 }
 
 fn main() {
-    compare!("one thread, push and pop", one_thread(SLOTS, 2_000_000), Some(1.0 / 1.2));
-    compare!("two threads, 1024 slots", two_threads(SLOTS, 2_000_000), Some(2.0));
+    compare!(
+        "one thread, push and pop",
+        one_thread(SLOTS, 2_000_000),
+        Some(1.0 / 1.2)
+    );
+    compare!(
+        "two threads, 1024 slots",
+        two_threads(SLOTS, 2_000_000),
+        Some(2.0)
+    );
     compare!("two threads, 1 slot", two_threads(1, 20_000), None);
 }

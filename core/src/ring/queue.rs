@@ -7,9 +7,9 @@
 use alloc::boxed::Box;
 use core::mem::MaybeUninit;
 
-use crate::sync::{UnsafeCell, spin_loop};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::atomic::{AtomicUsize, fence};
+use crate::sync::{UnsafeCell, spin_loop};
 
 /// In the tail: no more pushes.
 const CLOSED: usize = 1;
@@ -274,7 +274,11 @@ impl<T> Ring<T> {
     fn why_no_item(&self, head: usize) -> Option<PopError> {
         let tail = read_other_end(&self.tail.0);
         if tail & !FLAGS == head & !FLAGS {
-            return Some(if tail & CLOSED == 0 { PopError::Empty } else { PopError::Closed });
+            return Some(if tail & CLOSED == 0 {
+                PopError::Empty
+            } else {
+                PopError::Closed
+            });
         }
         // Relaxed: if it is stale the answer is `Busy`, which promises nothing.
         if self.head.0.load(Relaxed) != head {
