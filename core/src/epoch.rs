@@ -33,17 +33,17 @@ impl Guard {
         self.0.flush();
     }
 
-    /// Frees a box once every thread that is pinned now has let go.
+    /// Hands a box to `dispose` once every thread that is pinned now has let go.
     ///
     /// # Safety
     /// `boxed` came from `Box::into_raw`, is retired only once, can no longer be reached by a thread
-    /// that pins later, and may be dropped on any thread at any later time.
+    /// that pins later, and may be disposed of on any thread at any later time.
     #[inline]
-    pub(crate) unsafe fn retire<T>(&self, boxed: *const T) {
+    pub(crate) unsafe fn retire<T>(&self, boxed: *const T, dispose: impl FnOnce(Box<T>) + Send) {
         // SAFETY: the caller's promises are those of `defer_unchecked` and `Box::from_raw`.
         unsafe {
             self.0
-                .defer_unchecked(move || drop(Box::from_raw(boxed.cast_mut())));
+                .defer_unchecked(move || dispose(Box::from_raw(boxed.cast_mut())));
         }
     }
 }

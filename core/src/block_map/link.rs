@@ -7,10 +7,10 @@
 //! | up to 55 | the pointer; user addresses have at most 56 bits |
 //! | 56 to 61 | the reach: no block below has a byte `2 << reach` or more past its own start |
 
-use super::{Block, node::Node};
+use super::{Block, node::Node, recycler::recycle};
 use crate::sync::atomic::{
     AtomicU64,
-    Ordering::{Acquire, Relaxed, Release},
+    Ordering::{Acquire, Relaxed, SeqCst},
 };
 use alloc::{boxed::Box, vec::Vec};
 use core::{marker::PhantomData, ptr};
@@ -40,6 +40,8 @@ impl<V> Copy for Link<'_, V> {}
 
 impl<'g, V> Link<'g, V> {
     pub(super) const EMPTY: Self = Self(0, PhantomData);
+    /// Empty too, but still counted among its node's occupants, so refilling it costs one exchange.
+    pub(super) const RESERVED: Self = Self(KIND + 1, PhantomData);
 
     fn new<T>(target: *const T, tag: u64, reach: u64) -> Self {
         let address = target.expose_provenance() as u64;
@@ -59,7 +61,7 @@ impl<'g, V> Link<'g, V> {
     /// Links blocks that have one start and come shortest first. A group is allocated for several.
     pub(super) fn to_blocks(blocks: &[Self]) -> Self {
         match *blocks {
-            [] => Self::EMPTY,
+            [] => Self::RESERVED,
             [only] => only,
             [.., longest] => {
                 let group = Group(blocks.iter().map(|link| link.pointer(KIND)).collect());
@@ -80,7 +82,12 @@ impl<'g, V> Link<'g, V> {
 
     #[inline]
     pub(super) fn is_empty(self) -> bool {
-        self.0 == 0
+        self.0 & KIND == 0
+    }
+
+    #[inline]
+    pub(super) fn is_reserved(self) -> bool {
+        self.0 == Self::RESERVED.0
     }
 
     #[inline]
@@ -177,9 +184,9 @@ impl<V: Send + 'static> Link<'_, V> {
         // it; and `V` may be dropped anywhere at any time.
         unsafe {
             match self.0 & KIND {
-                BLOCK => guard.retire(self.pointer::<Block<V>>(KIND)),
-                GROUP => guard.retire(self.pointer::<Group<V>>(KIND)),
-                NODE => guard.retire(self.pointer::<Node<V>>(KIND | LEVEL)),
+                BLOCK => guard.retire(self.pointer::<Block<V>>(KIND), recycle),
+                GROUP => guard.retire(self.pointer::<Group<V>>(KIND), drop),
+                NODE => guard.retire(self.pointer::<Node<V>>(KIND | LEVEL), drop),
                 _ => {}
             }
         }
@@ -217,11 +224,19 @@ impl<V> Slot<V> {
     }
 
     #[inline]
+    pub(super) fn is_filled(&self) -> bool {
+        // SeqCst: of two threads that empty a node's last two slots, one sees both empty. At stake
+        // is only that the node is freed now rather than after its next use.
+        self.0.load(SeqCst) & KIND != 0
+    }
+
+    #[inline]
     #[must_use]
     pub(super) fn replace(&self, old: Link<'_, V>, new: Link<'_, V>) -> bool {
-        // Release: publishes the new target to `load`. Relaxed on failure: the caller loads again.
+        // SeqCst: releases the new target to `load`, and is ordered before `is_filled`. Relaxed on
+        // failure: the caller loads again.
         self.0
-            .compare_exchange(old.0, new.0, Release, Relaxed)
+            .compare_exchange(old.0, new.0, SeqCst, Relaxed)
             .is_ok()
     }
 }

@@ -47,7 +47,19 @@ mod block;
 mod link;
 mod node;
 mod read;
+#[cfg(all(feature = "std", not(any(loom, fuzzing))))]
+mod recycler;
 mod write;
+
+/// Without threads' own storage, and under the checkers, which must see each block freed.
+#[cfg(not(all(feature = "std", not(any(loom, fuzzing)))))]
+mod recycler {
+    pub(super) use core::mem::drop as recycle;
+
+    pub(super) fn boxed<T>(value: T) -> alloc::boxed::Box<T> {
+        value.into()
+    }
+}
 
 pub use block::Block;
 

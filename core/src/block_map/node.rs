@@ -16,7 +16,7 @@ pub(super) struct Node<V> {
     /// A bit for each slot that has ever been filled, set before the slot is. Never cleared, as
     /// clearing would race with the next filling.
     used: AtomicU64,
-    /// Slots that are filled or about to be. Zero means dead, for good: every slot stays empty,
+    /// Slots that are filled, reserved or about to be filled. Zero means dead, for good: every slot stays empty,
     /// and any thread may unlink the node.
     occupants: AtomicU32,
     slots: [Slot<V>; FANOUT],
@@ -85,25 +85,52 @@ impl<V> Node<V> {
         if lowest > highest {
             return 0;
         }
+        self.used_up_to(digit(highest, level)) & (u64::MAX << digit(lowest, level))
+    }
+
+    /// A bit for each slot up to `index` that may be filled.
+    #[inline]
+    pub(super) fn used_up_to(&self, index: usize) -> u64 {
+        self.used() & (u64::MAX >> (63 - index))
+    }
+
+    #[inline]
+    pub(super) fn used(&self) -> u64 {
         // Relaxed: an insertion that happened before this call set its bit, and slots are
         // acquired one by one.
         self.used.load(Relaxed)
-            & (u64::MAX << digit(lowest, level))
-            & (u64::MAX >> (63 - digit(highest, level)))
     }
 
     /// Keeps the node alive for a link about to go into slot `index`. False if it is dead.
     #[inline]
     #[must_use]
     pub(super) fn enter(&self, index: usize) -> bool {
-        // Relaxed, all three: the exchange that then fills the slot releases the bit, and the
+        // Relaxed, both: the exchange that then fills the slot releases the bit, and the
         // count only decides, in its own modification order, when the node dies.
-        if self.used.load(Relaxed) & 1 << index == 0 {
+        if self.used() & 1 << index == 0 {
             self.used.fetch_or(1 << index, Relaxed);
         }
         self.occupants
             .fetch_update(Relaxed, Relaxed, |count| (count != 0).then(|| count + 1))
             .is_ok()
+    }
+
+    #[inline]
+    pub(super) fn has_filled_slot(&self) -> bool {
+        let mut used = self.used();
+        while used != 0 && !self.slot(used.trailing_zeros() as usize).is_filled() {
+            used &= used - 1;
+        }
+        used != 0
+    }
+
+    /// Gives up the reserved slots. True if the node died of it.
+    #[cold]
+    #[must_use]
+    pub(super) fn cancel_reservations(&self) -> bool {
+        self.slots.iter().any(|slot| {
+            slot.load().is_reserved() && slot.replace(Link::RESERVED, Link::EMPTY) && self.leave()
+        })
     }
 
     /// Undoes one `enter`. True if the node died of it.

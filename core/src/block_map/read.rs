@@ -1,28 +1,43 @@
 //! Searches by address. They write nothing and never retry.
 
-use super::{Block, Order, link::Link};
+use super::{Block, Order, link::Link, node::digit};
 
 /// The innermost block that contains `address`. Most often that is the nearest block that starts at
-/// or before it, which takes one descent; anything else is left to the full scan.
+/// or before it; anything else is left to the full scan.
 #[inline]
 pub(super) fn innermost<V>(root: Link<'_, V>, address: u64) -> Option<&Block<V>> {
-    let mut link = root;
-    'descend: while let Some(node) = link.node() {
-        let mut candidates = node.candidates(0, address, link.level());
-        while let Some(index) = candidates.checked_ilog2() {
-            candidates ^= 1 << index;
-            link = node.slot(index as usize).load();
-            match link.block() {
-                Some(block) if block.start() > address => {}
-                None if link.is_empty() => {}
-                _ => continue 'descend,
-            }
-        }
-        return innermost_by_scan(root, address);
-    }
-    link.block()
+    nearest(root, address)
         .filter(|block| block.range().contains(&address) && block.is_present())
         .or_else(|| innermost_by_scan(root, address))
+}
+
+/// The block that starts last at or before `address`, if one descent finds it.
+#[inline]
+fn nearest<V>(root: Link<'_, V>, address: u64) -> Option<&Block<V>> {
+    let mut link = root;
+    while let Some(node) = link.node() {
+        let level = link.level();
+        // This load does not depend on the node's header, so their cache misses overlap.
+        link = node.slot(digit(address, level)).load();
+        let mut slots = if node.covers(address, level) {
+            if link.node().is_some() {
+                continue;
+            }
+            node.used_up_to(digit(address, level))
+        } else {
+            node.candidates(0, address, level)
+        };
+        // Whether the address's own slot is empty could not be predicted; the bitmap needs no guess.
+        loop {
+            let index = slots.checked_ilog2()?;
+            link = node.slot(index as usize).load();
+            if !link.is_empty() && link.block().is_none_or(|block| block.start() <= address) {
+                break;
+            }
+            slots ^= 1 << index;
+        }
+    }
+    link.block()
 }
 
 #[inline(never)]

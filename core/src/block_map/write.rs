@@ -5,6 +5,7 @@ use super::{
     Block, BlockMap, Insertion,
     link::{Link, Slot, reach_of},
     node::{Node, digit},
+    recycler::boxed,
 };
 use crate::epoch::Guard;
 use alloc::{boxed::Box, vec::Vec};
@@ -75,7 +76,7 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
             }
             if let Some(value) = value.take() {
                 // SAFETY: the block is freed above, or by the collector after `guard` has gone.
-                new = unsafe { Link::to_block(Box::into_raw(Box::new(Block::new(range, value)))) };
+                new = unsafe { Link::to_block(Box::into_raw(boxed(Block::new(range, value)))) };
             }
             let resident = match place.link.node() {
                 Some(node) => Some(node.base()),
@@ -115,16 +116,14 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
 
     #[inline]
     fn fill(&self, place: &Place<'_, V>, index: usize, new: Link<'_, V>, guard: &Guard) -> bool {
-        if let Some(parent) = place.parent
-            && !parent.enter(index)
-        {
-            // The thread that emptied the node may be stalled, so finish its work.
+        let Some(parent) = place.parent.filter(|_| !place.link.is_reserved()) else {
+            return place.slot.replace(place.link, new);
+        };
+        let is_alive = parent.enter(index);
+        let filled = is_alive && place.slot.replace(place.link, new);
+        // The thread that emptied a dead node may be stalled, so finish its work.
+        if !is_alive || (!filled && parent.leave()) {
             self.prune(parent, guard);
-            return false;
-        }
-        let filled = place.slot.replace(Link::EMPTY, new);
-        if !filled {
-            self.vacate(place, guard);
         }
         filled
     }
@@ -133,7 +132,8 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
     #[inline]
     pub(super) fn unlink<'g>(&'g self, start: u64, mut place: Place<'g, V>, guard: &'g Guard) {
         let is_stale = |block: &Block<V>| block.start() == start && !block.is_present();
-        while place.link.find_block(is_stale).is_some() && !self.regroup(&place, Link::EMPTY, guard)
+        while place.link.find_block(is_stale).is_some()
+            && !self.regroup(&place, Link::RESERVED, guard)
         {
             place = self.locate(start, guard);
         }
@@ -184,11 +184,12 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
         true
     }
 
-    /// Tells a place's node that it has one occupant fewer.
+    /// After a slot was emptied: frees its node if that was the last.
     #[inline]
     fn vacate(&self, place: &Place<'_, V>, guard: &Guard) {
         if let Some(parent) = place.parent
-            && parent.leave()
+            && !parent.has_filled_slot()
+            && parent.cancel_reservations()
         {
             self.prune(parent, guard);
         }
@@ -202,7 +203,7 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
         while let Some(node) = place.covering_node(dead.base()) {
             if !node.is_dead() {
                 place = place.below(node, dead.base());
-            } else if place.slot.replace(place.link, Link::EMPTY) {
+            } else if place.slot.replace(place.link, Link::RESERVED) {
                 // SAFETY: the exchange above unlinked the node.
                 unsafe { place.link.retire(guard) };
                 return self.vacate(&place, guard);
