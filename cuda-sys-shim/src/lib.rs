@@ -5,5 +5,6 @@
 
 pub mod cuda;
 mod entry;
+pub mod opencl;
 
 pub use entry::{Entry, Resolver, set_resolver};

@@ -11,6 +11,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: cuda-sys-generator INCLUDE_DIR OUTPUT_DIR".into());
     };
     std::fs::write(output.join("cuda.rs"), cuda(include)?)?;
+    std::fs::write(output.join("opencl.rs"), opencl(include)?)?;
     Ok(())
 }
 
@@ -48,4 +49,42 @@ fn cuda(include: &Path) -> Result<String, Box<dyn Error>> {
     // The driver is loaded at run time, so the declarations feed a macro instead of the linker.
     let bindings = builder.generate()?.to_string();
     Ok(bindings.replacen("unsafe extern \"C\" {", "driver_functions! {\n    $", 1))
+}
+
+fn opencl(include: &Path) -> Result<String, Box<dyn Error>> {
+    let header = "#define CL_TARGET_OPENCL_VERSION 300\n#include <CL/cl.h>";
+    let everything = builder(include).header_contents("opencl.h", header);
+    let constants = everything
+        .clone()
+        .allowlist_var("CL_.*")
+        .generate()?
+        .to_string();
+    // Nothing but its sign marks a constant as an error code.
+    let mut names: Vec<&str> = constants
+        .lines()
+        .filter_map(|line| Some(line.strip_prefix("pub const ")?.split_once(": i32 = -")?.0))
+        .filter(|name| {
+            let others = "CL_BUILD_NONE CL_BUILD_ERROR CL_BUILD_IN_PROGRESS";
+            !(name.ends_with("_MIN") || name.ends_with("_EXP") || others.contains(name))
+        })
+        .collect();
+    // What the loader returns when no driver is installed.
+    names.push("CL_PLATFORM_NOT_FOUND_KHR");
+    let bindings = everything
+        .header_contents("extensions.h", "#include <CL/cl_ext.h>")
+        .allowlist_type("cl_(int|context|mem)")
+        .allowlist_var(names.join("|"))
+        .generate()?;
+    let arms: String = names
+        .iter()
+        .map(|name| format!("        {name} => {name:?},\n"))
+        .collect();
+    Ok(format!(
+        "{bindings}pub fn status_name(code: cl_int) -> Option<&'static str> {{
+    Some(match code {{
+{arms}        _ => return None,
+    }})
+}}
+"
+    ))
 }

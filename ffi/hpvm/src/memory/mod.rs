@@ -1,0 +1,94 @@
+//! The memory tracker: which host objects exist, and whether the host or the device has their data.
+
+mod residence;
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use crate::opencl::DeviceCopy;
+use crate::registry::Registry;
+use crate::{Error, Result, stdout};
+use residence::Hint;
+
+pub(crate) type Object = residence::Residence<DeviceCopy>;
+pub(crate) type Held<'a> = residence::Held<'a, DeviceCopy>;
+
+/// Keyed by exact address, not by range: programs track a struct and also one of its fields.
+static OBJECTS: Registry<Object> = Registry::new();
+
+/// 2^15 hints of 8 bytes are 256 KiB, of which only the pages in use become resident.
+const HINT_BITS: u32 = 15;
+static HINTS: [Hint; 1 << HINT_BITS] = [const { Hint(AtomicUsize::new(0)) }; 1 << HINT_BITS];
+
+#[inline]
+fn hint(address: usize) -> &'static Hint {
+    // Fibonacci hashing spreads evenly spaced addresses evenly.
+    &HINTS[address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - HINT_BITS)]
+}
+
+/// Starts tracking an object on the host. Does nothing if `host` is tracked already.
+pub fn track(host: *mut c_void, size: usize) -> Result {
+    let address = host.expose_provenance();
+    OBJECTS.insert(address, Object::on_host(address, size, hint(address)));
+    Ok(())
+}
+
+/// Stops tracking an object, and discards its data on the device.
+pub fn untrack(host: *mut c_void) -> Result {
+    let object = OBJECTS.get(host.addr());
+    if let Some(held) = object.as_deref().and_then(Object::hold) {
+        OBJECTS.remove(host.addr());
+        held.untrack();
+    } else {
+        // C++ streams print the null pointer as a bare zero.
+        let id = if host.is_null() {
+            "0".into()
+        } else {
+            format!("{host:p}")
+        };
+        stdout::print(format!(
+            "WARNING: Trying to remove ID {id} not present in the MemTracker Table\n"
+        ));
+    }
+    Ok(())
+}
+
+/// Makes the object at `host` current there, and returns `host`.
+///
+/// # Safety
+/// If the object is on the device, `host` must be writable for `size` bytes and for as many of its
+/// tracked bytes as kernels were given.
+#[inline]
+pub unsafe fn request(host: *mut c_void, size: usize) -> Result<*mut c_void> {
+    if !hint(host.addr()).vouches_for(host.addr()) {
+        // SAFETY: the caller's promise.
+        unsafe { fetch(host, size)? };
+    }
+    Ok(host)
+}
+
+/// # Safety
+/// As for [`request`].
+#[cold]
+#[inline(never)]
+unsafe fn fetch(host: *mut c_void, size: usize) -> Result {
+    let object = find(host.addr())?;
+    // A short request still brings everything back, or the rest would be lost with the copy.
+    let limit = size.max(object.size);
+    // SAFETY: the caller's promise.
+    hold(&object)?.bring_to_host(|copy| unsafe { copy.download(host.cast(), limit) })
+}
+
+pub(crate) fn find(address: usize) -> Result<Arc<Object>> {
+    OBJECTS.get(address).ok_or_else(|| not_tracked(address))
+}
+
+pub(crate) fn hold(object: &Object) -> Result<Held<'_>> {
+    object.hold().ok_or_else(|| not_tracked(object.address))
+}
+
+fn not_tracked(address: usize) -> Error {
+    Error::new(format!("{address:#x} is not the start of a tracked object"))
+        .worded("Requesting memory not present in Table")
+}

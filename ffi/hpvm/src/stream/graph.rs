@@ -1,0 +1,188 @@
+//! One streaming graph: its buffers, and the thread of each stage.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+use std::{io, mem, ptr};
+
+use super::{Buffer, Role};
+use crate::cpu::Routine;
+use crate::{Error, Result, lock};
+
+const VALUE_BYTES: usize = size_of::<u64>();
+
+#[derive(Default)]
+struct Port {
+    size: usize,
+    /// Several stages may read one port.
+    buffers: Vec<Arc<Buffer>>,
+}
+
+#[derive(Default)]
+struct Inputs {
+    ports: BTreeMap<u32, Port>,
+    /// One for each stage. It reads 0 before each item, and 1 at the end.
+    last_flags: Vec<Arc<Buffer>>,
+    ended: bool,
+}
+
+/// Each with its size, in the order of the result's fields.
+type Outputs = Vec<(Arc<Buffer>, usize)>;
+
+/// A push or pop holds its side's lock while it waits, so an item's fields stay together. The
+/// lists that end the stream are therefore kept apart from both.
+#[derive(Default)]
+pub(super) struct Graph {
+    inputs: Apart<Mutex<Inputs>>,
+    outputs: Apart<Mutex<Outputs>>,
+    buffers: Mutex<Vec<(Arc<Buffer>, Role)>>,
+    /// Locked from the closing of the outputs until every stage has returned.
+    threads: Mutex<Vec<libc::pthread_t>>,
+}
+
+/// Keeps the producer's and the consumer's locks on different cache lines.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+impl Graph {
+    pub(super) fn add_buffer(&self, role: Role, size: u64) -> Result<*const Buffer> {
+        let size = size as usize;
+        if size > VALUE_BYTES {
+            return Err(Error::new(format!(
+                "a port of {size} bytes is too large: a buffer carries up to {VALUE_BYTES}"
+            )));
+        }
+        let buffer = Arc::new(Buffer::new(u64::from(role == Role::LastFlag)));
+        let handle = Arc::as_ptr(&buffer);
+        lock(&self.buffers).push((Arc::clone(&buffer), role));
+        match role {
+            Role::Input { port } => {
+                let mut inputs = lock(&self.inputs.0);
+                let port = inputs.ports.entry(port).or_default();
+                port.size = size;
+                port.buffers.push(buffer);
+            }
+            Role::LastFlag => lock(&self.inputs.0).last_flags.push(buffer),
+            Role::Output => lock(&self.outputs.0).push((buffer, size)),
+            Role::Edge => {}
+        }
+        Ok(handle)
+    }
+
+    /// A plain pthread, so that a stage has the stack size that C programs expect.
+    ///
+    /// # Safety
+    /// `stage` must be safe to call with `argument` on another thread.
+    pub(super) unsafe fn add_stage(&self, stage: Routine, argument: *mut c_void) -> Result {
+        type Start = extern "C" fn(*mut c_void) -> *mut c_void;
+        let mut thread = 0;
+        // SAFETY: the function types differ only in `unsafe`, which the caller has answered for.
+        let code = unsafe {
+            let start = mem::transmute::<Routine, Start>(stage);
+            libc::pthread_create(&mut thread, ptr::null(), start, argument)
+        };
+        if code != 0 {
+            let cause = io::Error::from_raw_os_error(code);
+            return Err(Error::new(format!("Failed to create thread: {cause}")));
+        }
+        lock(&self.threads).push(thread);
+        Ok(())
+    }
+
+    /// # Safety
+    /// `fields` must be null, or readable for the sum of the ports' sizes.
+    pub(super) unsafe fn push(&self, mut fields: *const u8) -> Result {
+        let inputs = lock(&self.inputs.0);
+        if inputs.ended {
+            return Err(Error::new("the stream has ended"));
+        }
+        for port in inputs.ports.values() {
+            if fields.is_null() {
+                return Err(Error::null("argument block"));
+            }
+            let mut value = [0; VALUE_BYTES];
+            // SAFETY: the caller's promise, and a port is no larger than `value`.
+            unsafe {
+                fields.copy_to_nonoverlapping(value.as_mut_ptr(), port.size);
+                fields = fields.add(port.size);
+            }
+            for buffer in &port.buffers {
+                buffer.push(u64::from_le_bytes(value));
+            }
+        }
+        inputs.last_flags.iter().for_each(|flag| flag.push(0));
+        Ok(())
+    }
+
+    /// Returns the next result, packed in a block from `malloc`.
+    pub(super) fn pop(&self) -> Result<*mut c_void> {
+        let outputs = lock(&self.outputs.0);
+        if outputs.is_empty() && lock(&self.inputs.0).ended {
+            return Err(no_result());
+        }
+        // SAFETY: `malloc` has no preconditions.
+        let block = unsafe { libc::malloc(outputs.iter().map(|(_, size)| size).sum()) };
+        if block.is_null() {
+            return Err(Error::new("out of memory"));
+        }
+        let mut field = block.cast::<u8>();
+        for (buffer, size) in outputs.iter() {
+            let value = buffer.pop_before_close().or_else(|| {
+                let _stages_have_returned = lock(&self.threads);
+                buffer.pop_late()
+            });
+            let value = value.ok_or_else(no_result)?;
+            // SAFETY: the block has room for every field, and none is larger than `value`.
+            unsafe {
+                field.copy_from_nonoverlapping(value.to_le_bytes().as_ptr(), *size);
+                field = field.add(*size);
+            }
+        }
+        Ok(block)
+    }
+
+    /// Lets the stages finish what was pushed, and frees all but the results.
+    pub(super) fn finish(&self) {
+        let mut threads = lock(&self.threads);
+        // Outputs first: a producer may be waiting for room, with the inputs locked.
+        self.close(|role| role == Role::Output);
+        *lock(&self.inputs.0) = Inputs {
+            ended: true,
+            ..Inputs::default()
+        };
+        self.close(|role| role != Role::Edge);
+        join(&mut threads);
+        *lock(&self.buffers) = Vec::new();
+    }
+
+    pub(super) fn join(&self) {
+        join(&mut lock(&self.threads));
+    }
+
+    pub(super) fn has_results(&self) -> bool {
+        let outputs = lock(&self.outputs.0);
+        outputs.iter().any(|(buffer, _)| buffer.has_leftovers())
+    }
+
+    pub(super) fn discard_results(&self) {
+        *lock(&self.outputs.0) = Vec::new();
+    }
+
+    fn close(&self, wanted: impl Fn(Role) -> bool) {
+        let buffers = lock(&self.buffers);
+        let chosen = buffers.iter().filter(|(_, role)| wanted(*role));
+        chosen.for_each(|(buffer, _)| buffer.close());
+    }
+}
+
+fn no_result() -> Error {
+    Error::new("the stream has no result left")
+}
+
+fn join(threads: &mut Vec<libc::pthread_t>) {
+    for thread in threads.drain(..) {
+        // SAFETY: the thread was created joinable, and leaves the list as it is joined.
+        unsafe { libc::pthread_join(thread, ptr::null_mut()) };
+    }
+}

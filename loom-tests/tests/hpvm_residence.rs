@@ -1,0 +1,146 @@
+//! HPVM's "one transfer for each object", on the runtime's own source file.
+
+#![cfg(loom)]
+
+use loom::cell::UnsafeCell;
+use loom::sync::{self, Arc, atomic::AtomicUsize};
+use loom::thread;
+use ulms_loom_tests::explore;
+
+#[allow(dead_code)]
+#[path = "../../ffi/hpvm/src/memory/residence.rs"]
+mod residence;
+use residence::{Hint, Residence};
+
+fn lock<T>(mutex: &sync::Mutex<T>) -> sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap()
+}
+
+loom::lazy_static! {
+    static ref HINT: Hint = Hint(AtomicUsize::new(0));
+}
+
+/// Loom reports any two accesses to a cell that the runtime leaves unordered.
+struct Object {
+    residence: Residence<u32>,
+    host: UnsafeCell<u32>,
+    transfers: UnsafeCell<u32>,
+}
+
+impl Object {
+    fn new(address: usize) -> Arc<Self> {
+        Arc::new(Self {
+            residence: Residence::on_host(address, 4, &HINT),
+            host: UnsafeCell::new(0),
+            transfers: UnsafeCell::new(0),
+        })
+    }
+
+    fn transfer(&self, copy: impl FnOnce(&mut u32)) -> Result<(), ()> {
+        // SAFETY: loom checks these accesses.
+        self.transfers.with_mut(|count| unsafe { *count += 1 });
+        // SAFETY: as above.
+        self.host.with_mut(|host| copy(unsafe { &mut *host }));
+        Ok(())
+    }
+
+    /// What the host reads after a request, or `None` if the object is not tracked.
+    fn request(&self) -> Option<u32> {
+        let download = |device: &u32| self.transfer(|host| *host = *device);
+        self.request_with(download)?;
+        // SAFETY: loom checks this access.
+        Some(self.host.with(|host| unsafe { *host }))
+    }
+
+    fn request_with(&self, download: impl FnOnce(&u32) -> Result<(), ()>) -> Option<()> {
+        if !HINT.vouches_for(self.residence.address) {
+            self.residence.hold()?.bring_to_host(download).unwrap();
+        }
+        Some(())
+    }
+
+    fn add_on_device(&self, amount: u32) {
+        let mut device = 0;
+        let upload = || self.transfer(|host| device = *host).map(|()| device);
+        *self
+            .residence
+            .hold()
+            .unwrap()
+            .bring_to_device(upload)
+            .unwrap() += amount;
+    }
+
+    fn transfers(&self) -> u32 {
+        // SAFETY: loom checks this access.
+        self.transfers.with(|count| unsafe { *count })
+    }
+}
+
+fn spawn<T: 'static>(object: &Arc<Object>, work: fn(&Object) -> T) -> thread::JoinHandle<T> {
+    let object = Arc::clone(object);
+    thread::spawn(move || work(&object))
+}
+
+#[test]
+fn racing_requests_download_once_and_all_see_the_data() {
+    explore(3, || {
+        let object = Object::new(8);
+        object.add_on_device(7);
+        let others = [(); 2].map(|()| spawn(&object, Object::request));
+        assert_eq!(object.request(), Some(7));
+        assert_eq!(others.map(|other| other.join().unwrap()), [Some(7); 2]);
+        assert_eq!(object.transfers(), 2);
+    });
+}
+
+#[test]
+fn racing_kernels_upload_once_and_withdraw_the_hint() {
+    explore(3, || {
+        let object = Object::new(8);
+        object.request();
+        let other = spawn(&object, |object| object.add_on_device(1));
+        object.add_on_device(2);
+        other.join().unwrap();
+        assert_eq!((object.request(), object.transfers()), (Some(3), 2));
+    });
+}
+
+#[test]
+fn a_request_that_races_a_kernel_leaves_no_stale_hint() {
+    explore(3, || {
+        let object = Object::new(8);
+        let other = spawn(&object, |object| {
+            object.request_with(|device| object.transfer(|host| *host = *device))
+        });
+        object.add_on_device(5);
+        other.join().unwrap();
+        assert_eq!((object.request(), object.transfers()), (Some(5), 2));
+    });
+}
+
+#[test]
+fn a_request_that_races_an_untrack_leaves_no_stale_hint() {
+    explore(3, || {
+        let object = Object::new(8);
+        object.add_on_device(5);
+        let other = spawn(&object, Object::request);
+        object.residence.hold().unwrap().untrack();
+        assert!(matches!(other.join().unwrap(), None | Some(5)));
+        assert_eq!(object.request(), None);
+    });
+}
+
+#[test]
+fn objects_that_share_a_hint_keep_their_own_data() {
+    explore(3, || {
+        let story = |object: &Object| {
+            object.request();
+            object.add_on_device(4);
+            assert_eq!((object.request(), object.transfers()), (Some(4), 2));
+        };
+        let (first, second) = (Object::new(8), Object::new(16));
+        let other = spawn(&second, story);
+        story(&first);
+        other.join().unwrap();
+    });
+}
