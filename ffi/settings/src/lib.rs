@@ -1,1 +1,17 @@
-//! Settings and statistics that the command and the preload library share.
+//! Settings and statistics that the `ulms` command and the preload library share.
+//!
+//! The command checks a value with the parser that the library later reads it with, so the two
+//! cannot disagree. This crate is linked into users' processes: it depends on `libc` alone.
+
+mod amount;
+mod counters;
+mod host_memory;
+mod output_path;
+mod published;
+mod settings;
+
+pub use amount::{Amount, Size};
+pub use counters::Counters;
+pub use host_memory::{default_host_limit, local_ranks, usable_host_memory};
+pub use output_path::{anchor_path, expand_path};
+pub use settings::{Analysis, Engine, LogLevel, Problem, Settings, variable};

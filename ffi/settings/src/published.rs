@@ -1,0 +1,114 @@
+//! Counters that `ulms top` can read from outside the process.
+//!
+//! They live in a named memfd that the process keeps open. A reader finds it under
+//! `/proc/PID/fd`, so the kernel decides who may look, and nothing outlives the process.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::Counters;
+
+/// The number rises with each change to the layout: [`Counters`], then the owner's process id.
+const NAME: &std::ffi::CStr = c"ulms-counters-1";
+const COUNTERS_BYTES: usize = size_of::<Counters>();
+
+impl Counters {
+    /// New zeroed counters that [`Self::of_process`] can find, or private ones where the system
+    /// allows no memfd. Call it once in a process, when that first uses CUDA. A forked child
+    /// shares its parent's counters, and must not count in them.
+    pub fn publish() -> &'static Self {
+        map_shared().unwrap_or_else(|| Box::leak(Box::default()))
+    }
+
+    /// A copy of what process `pid` has published, if it has and the caller may see it.
+    pub fn of_process(pid: u32) -> Option<Self> {
+        let wanted = [b"/memfd:", NAME.to_bytes(), b" (deleted)"].concat();
+        fs::read_dir(format!("/proc/{pid}/fd"))
+            .ok()?
+            .filter_map(|entry| Some(entry.ok()?.path()))
+            .filter(|link| {
+                fs::read_link(link).is_ok_and(|name| name.as_os_str().as_bytes() == wanted)
+            })
+            .find_map(|link| read_owned(&File::open(link).ok()?, own_view_of(pid)))
+    }
+}
+
+fn map_shared() -> Option<&'static Counters> {
+    // SAFETY: `NAME` is a C string. The raw call needs no particular version of glibc.
+    let descriptor =
+        unsafe { libc::syscall(libc::SYS_memfd_create, NAME.as_ptr(), libc::MFD_CLOEXEC) };
+    // SAFETY: the descriptor was just opened, and nothing else owns it.
+    let first = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor as i32) })?;
+    // A clone is numbered from 3, so it cannot stand in for a standard stream that was closed.
+    let mut file = first.try_clone().ok()?;
+    drop(first);
+    file.write_all(&[&[0; COUNTERS_BYTES][..], &std::process::id().to_ne_bytes()].concat())
+        .ok()?;
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
+    let start = unsafe {
+        libc::mmap(
+            ptr::null_mut(),
+            COUNTERS_BYTES,
+            access,
+            libc::MAP_SHARED,
+            file.as_raw_fd(),
+            0,
+        )
+    };
+    if start == libc::MAP_FAILED {
+        return None;
+    }
+    std::mem::forget(file);
+    // SAFETY: the mapping is page-aligned, zeroed, large enough and never removed.
+    Some(unsafe { &*start.cast() })
+}
+
+/// A forked child inherits the file; the owner's id keeps it from being listed as a job.
+fn read_owned(file: &File, owner: u32) -> Option<Counters> {
+    let mut bytes = [0; COUNTERS_BYTES + size_of::<u32>()];
+    file.read_exact_at(&mut bytes, 0).ok()?;
+    let (words, recorded_owner) = bytes.as_chunks();
+    let counters = Counters::default();
+    for ((_, counter), word) in counters.fields().zip(words) {
+        // Relaxed: no other thread has seen this copy yet.
+        counter.store(u64::from_ne_bytes(*word), Relaxed);
+    }
+    (recorded_owner == owner.to_ne_bytes()).then_some(counters)
+}
+
+/// The id that a process has for itself, which differs from ours for it if it is in a container.
+fn own_view_of(pid: u32) -> u32 {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| {
+            line.strip_prefix("NSpid:")?
+                .split_whitespace()
+                .last()?
+                .parse()
+                .ok()
+        })
+        .unwrap_or(pid)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn published_counters_are_found_by_process_id() {
+        assert!(Counters::of_process(std::process::id()).is_none());
+        Counters::publish().bytes_in.store(42, Relaxed);
+        let seen = Counters::of_process(std::process::id()).unwrap();
+        assert_eq!(
+            (seen.bytes_in.into_inner(), seen.bytes_out.into_inner()),
+            (42, 0)
+        );
+    }
+}
