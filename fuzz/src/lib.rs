@@ -1,8 +1,10 @@
 //! The checks that the fuzzer drives. Each module has a `check(&[u8])` that panics on a fault, and
 //! a one-line binary of the same name in `src/bin/`.
 
+pub mod arguments;
 pub mod block_map;
 pub mod images;
+pub mod ring;
 pub mod tracker;
 
 /// Makes a binary out of `check`: libFuzzer's target under `--cfg fuzzing`, and otherwise a
