@@ -11,18 +11,28 @@ use ulms_hpvm_runtime::{depth_stack, guard, memory, opencl};
 
 use crate::types::{Flag, Target, text};
 
+/// An export that runs once for each pixel also has a `quickly` expression, which is tried first.
+/// It cannot panic, so it needs neither the guard nor a stack frame.
 macro_rules! exports {
     ($(
         $(#[doc = $doc:literal])+
-        fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;
+        fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $body:expr
+            $(, quickly $quick:expr)?;
     )*) => {
         $(
             $(#[doc = $doc])+
             #[unsafe(no_mangle)]
             #[allow(unused_unsafe)]
             unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
-                // SAFETY: the C caller keeps the contract in the header, which is the callee's.
-                guard(stringify!($name), || unsafe { $body })
+                #[inline(never)]
+                extern "C" fn guarded($($argument: $type),*) $(-> $result)? {
+                    // SAFETY: the C caller keeps the header's contract, which is the callee's.
+                    guard(stringify!($name), || unsafe { $body })
+                }
+                $(if let Some(result) = $quick {
+                    return result;
+                })?
+                guarded($($argument),*)
             }
         )*
 
@@ -46,25 +56,29 @@ exports! {
     /// Enters one instance of a node with `dims` dimensions, on this thread's depth stack.
     fn llvm_hpvm_cpu_dstack_push(
         dims: u32, limit_x: u64, x: u64, limit_y: u64, y: u64, limit_z: u64, z: u64
-    ) = depth_stack::push(dims, [(limit_x, x), (limit_y, y), (limit_z, z)]);
+    ) = depth_stack::push(dims, [(limit_x, x), (limit_y, y), (limit_z, z)]),
+        quickly depth_stack::push_quickly(dims, [(limit_x, x), (limit_y, y), (limit_z, z)]);
     /// Leaves the innermost instance.
-    fn llvm_hpvm_cpu_dstack_pop() = depth_stack::pop();
+    fn llvm_hpvm_cpu_dstack_pop() = depth_stack::pop(), quickly depth_stack::pop_quickly();
     /// How many instances the node `level` levels out has in dimension `dim`.
     fn llvm_hpvm_cpu_getDimLimit(level: u32, dim: u32) -> u64 =
-        depth_stack::position(level, dim).map(|position| position.limit);
+        depth_stack::position(level, dim).map(|position| position.limit),
+        quickly depth_stack::position_quickly(level, dim).map(|position| position.limit);
     /// Which instance of the node `level` levels out is running, in dimension `dim`.
     fn llvm_hpvm_cpu_getDimInstance(level: u32, dim: u32) -> u64 =
-        depth_stack::position(level, dim).map(|position| position.instance);
+        depth_stack::position(level, dim).map(|position| position.instance),
+        quickly depth_stack::position_quickly(level, dim).map(|position| position.instance);
 
     /// Starts tracking the object at `host`. Does nothing if it is tracked already.
     fn llvm_hpvm_track_mem(host: Pointer, size: usize) = memory::track(host, size);
     /// Stops tracking an object, and discards its data on the device.
     fn llvm_hpvm_untrack_mem(host: Pointer) = memory::untrack(host);
     /// Brings a tracked object's data back to `host`, and returns `host`.
-    fn llvm_hpvm_request_mem(host: Pointer, size: usize) -> Pointer = memory::request(host, size);
+    fn llvm_hpvm_request_mem(host: Pointer, size: usize) -> Pointer =
+        memory::request(host, size), quickly memory::request_quickly(host);
     /// The same, for an input of a CPU leaf.
     fn llvm_hpvm_cpu_argument_ptr(host: Pointer, size: usize) -> Pointer =
-        memory::request(host, size);
+        memory::request(host, size), quickly memory::request_quickly(host);
 
     /// Runs `root(args)` to its end, and returns a handle to wait on.
     fn llvm_hpvm_cpu_launch(root: Option<Routine>, args: Pointer) -> Pointer =

@@ -59,25 +59,19 @@ pub fn untrack(host: *mut c_void) -> Result {
 /// # Safety
 /// If the object is on the device, `host` must be writable for `size` bytes and for as many of its
 /// tracked bytes as kernels were given.
-#[inline]
 pub unsafe fn request(host: *mut c_void, size: usize) -> Result<*mut c_void> {
-    if !hint(host.addr()).vouches_for(host.addr()) {
-        // SAFETY: the caller's promise.
-        unsafe { fetch(host, size)? };
-    }
-    Ok(host)
-}
-
-/// # Safety
-/// As for [`request`].
-#[cold]
-#[inline(never)]
-unsafe fn fetch(host: *mut c_void, size: usize) -> Result {
     let object = find(host.addr())?;
     // A short request still brings everything back, or the rest would be lost with the copy.
     let limit = size.max(object.size);
     // SAFETY: the caller's promise.
-    hold(&object)?.bring_to_host(|copy| unsafe { copy.download(host.cast(), limit) })
+    hold(&object)?.bring_to_host(|copy| unsafe { copy.download(host.cast(), limit) })?;
+    Ok(host)
+}
+
+/// [`request`], if the object is known to be on the host. It takes one load.
+#[inline]
+pub fn request_quickly(host: *mut c_void) -> Option<*mut c_void> {
+    hint(host.addr()).vouches_for(host.addr()).then_some(host)
 }
 
 pub(crate) fn find(address: usize) -> Result<Arc<Object>> {
