@@ -10,6 +10,7 @@ pub mod arena;
 pub mod arguments;
 pub mod block_map;
 pub mod epoch;
+pub mod forecast;
 pub mod gate;
 pub mod small_list;
 pub mod tables;

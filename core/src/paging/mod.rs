@@ -32,8 +32,14 @@ pub use tickets::Ticket;
 /// large pages; small ones cannot afford the memory that partly used pages waste.
 pub fn page_bytes_for(budget: u64) -> u64 {
     const MIB: u64 = 1 << 20;
-    if budget < 16 * MIB { 2 * MIB } else { 4 * MIB }
+    match budget / MIB {
+        0..16 => 2 * MIB,
+        16..=1024 => 4 * MIB,
+        _ => LARGE_PAGE_MIB * MIB,
+    }
 }
+
+const LARGE_PAGE_MIB: u64 = 8;
 
 /// A kernel, copy or fill.
 #[derive(Clone, Copy, Debug)]

@@ -11,6 +11,8 @@ use super::{Access, Move, MoveKind, Pager, Sectors, Ticket};
 const COPIES_IN_FLIGHT: usize = 4;
 /// Moves of any kind in flight.
 const MOVES_IN_FLIGHT: usize = 2 * COPIES_IN_FLIGHT + 2;
+/// How long live pages must fit, at the least, before all are brought in.
+const SETTLING_OPERATIONS: u64 = 4096;
 
 /// The work for the first waiting ticket. Only that one takes frames from other pages, so
 /// waiting tickets cannot deadlock by each holding a part of what they need.
@@ -93,7 +95,10 @@ impl Pager {
             return self
                 .fetch_wanted()
                 .or_else(|| self.back_wanted())
-                .or_else(|| self.restore_any_page());
+                .or_else(|| self.restore_any_page(true));
+        }
+        if wanted == 0 && self.free_frames() >= 0 && self.has_settled() {
+            return self.restore_any_page(false);
         }
         self.refresh_plan();
         self.evict()
@@ -168,10 +173,11 @@ impl Pager {
         self.frames.min(isize::MAX as usize / 2) as isize - self.pages.tally().frames as isize
     }
 
-    /// Frames that are free, or will be with no further copy.
-    fn frames_coming(&self) -> isize {
+    /// Frames that are free or will be with no further move of data, less those that the first
+    /// ticket waits for.
+    fn room(&self) -> isize {
         let vacant = self.pages.list_len(List::Spare) + self.pages.list_len(List::Draining);
-        self.free_frames() + (vacant + self.pages.tally().leaving) as isize
+        self.free_frames() + (vacant + self.pages.tally().leaving) as isize - self.service.frames_wanted() as isize
     }
 
     fn has_free_slot(&self) -> bool {
@@ -244,12 +250,17 @@ impl Pager {
         self.map_somehow(ids[self.service.cursor])
     }
 
-    /// When everything fits, brings in every page so that the engine can stop paging.
-    fn restore_any_page(&mut self) -> Choice {
-        if self.pages.tally().resident == self.pages.len()
-            || !self.can_fetch()
-            || self.free_frames() <= 0
-        {
+    /// Whether the live pages have fitted for so long that the engine should be able to stop paging.
+    fn has_settled(&self) -> bool {
+        self.clock - self.crowded_at > SETTLING_OPERATIONS.max(2 * self.plan.period())
+            && self.pages.tally().live <= self.frames
+    }
+
+    /// Brings in some page that has no frame; a dead one only if `dead_too`.
+    fn restore_any_page(&mut self, dead_too: bool) -> Choice {
+        let tally = self.pages.tally();
+        let missing = if dead_too { self.pages.len() - tally.frames } else { tally.live - tally.live_frames };
+        if missing == 0 || !self.can_fetch() {
             return None;
         }
         let count = self.pages.id_limit();
@@ -257,11 +268,16 @@ impl Pager {
         self.service.cursor = (start..count).chain(0..start).find(|&index| {
             let page = &self.pages[index as PageId];
             !matches!(page.place, Place::Frame | Place::Removed)
-                && !self.is_busy(page)
-                && !page.is_fixed()
-                && !page.claimed
+                && (dead_too || page.is_live())
+                && !(self.is_busy(page) || page.is_fixed() || page.claimed)
         })?;
-        self.bring_in(self.service.cursor as PageId)
+        let id = self.service.cursor as PageId;
+        if self.free_frames() > 0 {
+            return Some((id, arrival(&self.pages[id])));
+        }
+        let is_dead = |&id: &PageId| !self.pages[id].is_live() && !self.is_busy(&self.pages[id]);
+        let donor = self.pages.list(List::Spare).find(is_dead).filter(|_| self.pages.tally().leaving == 0);
+        donor.map(|id| (id, MoveKind::Discard))
     }
 
     fn fetch_wanted(&mut self) -> Choice {
@@ -300,9 +316,7 @@ impl Pager {
         if self.pages.tally().evictions >= COPIES_IN_FLIGHT {
             return None;
         }
-        let shortfall =
-            (self.service.frames_wanted() as isize - self.frames_coming()).max(0) as usize;
-        let id = self.next_victim(shortfall)?;
+        let id = self.next_victim(self.room())?;
         if self.pages[id].data == 0 {
             Some((id, MoveKind::Discard))
         } else {
@@ -314,9 +328,10 @@ impl Pager {
         if !self.can_fetch() || !self.service.to_fetch.is_empty() || self.service.expedited {
             return None;
         }
-        let room = self.frames_coming() - self.service.frames_wanted() as isize;
-        let id = self.next_to_prefetch(room)?;
-        self.bring_in(id)
+        let id = self.next_to_prefetch(self.room())?;
+        let choice = self.bring_in(id)?;
+        self.pages.mark(id, |page| page.fetched_ahead = choice.0 == id);
+        Some(choice)
     }
 }
 

@@ -9,6 +9,7 @@ use super::plan::Plan;
 use super::sectors::Geometry;
 use super::tickets::{Ticket, Tickets};
 use super::{MoveKind, Operation};
+use crate::forecast::Forecast;
 
 /// The paging state of one device. It only counts frames and slots: the engine owns them.
 ///
@@ -38,6 +39,9 @@ pub struct Pager {
     pub(super) plan: Plan,
     /// Operations submitted so far.
     pub(super) clock: u64,
+    /// The last operation at which the live pages did not fit in the frames.
+    pub(super) crowded_at: u64,
+    pub(super) forecast: Forecast,
     lifetimes: Lifetimes,
 }
 
@@ -53,6 +57,8 @@ impl Pager {
             service: Service::default(),
             plan: Plan::default(),
             clock: 0,
+            crowded_at: 0,
+            forecast: Forecast::default(),
             lifetimes: Lifetimes::default(),
         }
     }
@@ -106,6 +112,7 @@ impl Pager {
             return false;
         }
         self.pages.remove(id);
+        self.forecast.end_blocks(self.page_range(number));
         self.lifetimes.make_live(&self.page_range(number));
         self.service.invalidate();
         true
@@ -156,6 +163,7 @@ impl Pager {
         self.lifetimes.count_block_event();
         self.lifetimes.make_live(&range);
         self.mark_live(&range);
+        self.forecast.end_blocks(range);
     }
 
     /// The framework dropped a block. It dies once four operations have passed without touching
@@ -212,6 +220,7 @@ impl Pager {
                         page.touched_at = clock;
                         page.index_in_ticket = entry.pages.len() as u32;
                         page.waiters += 1;
+                        page.fetched_ahead = false;
                         entry.pages.push((id, 0));
                     }
                     entry.pages[page.index_in_ticket as usize].1 |= sectors;
@@ -219,6 +228,10 @@ impl Pager {
             }
         }
         self.plan.count_touches(entry.pages.len());
+        self.forecast.record(operation.kind, operation.touches.iter().map(|touch| touch.range.clone()));
+        if self.pages.tally().live > self.frames {
+            self.crowded_at = clock;
+        }
         ticket
     }
 
@@ -273,6 +286,7 @@ impl Pager {
                 Some(MoveKind::MapHost) => Place::MappedSlot,
                 None => page.place,
             };
+            page.fetched_ahead &= page.place == Place::Frame;
         });
         if !succeeded {
             self.service.invalidate();
@@ -313,6 +327,7 @@ impl Pager {
 
     fn kill(&mut self, range: Range<u64>) {
         let numbers = self.geometry.numbers(&range);
+        self.forecast.end_blocks(range.clone());
         // Sectors shared with dead neighbours die too.
         let dead = self.lifetimes.kill(range);
         for number in numbers {

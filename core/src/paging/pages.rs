@@ -47,6 +47,8 @@ pub(super) struct Page {
     pub sealed: bool,
     /// The ticket being served touches it.
     pub claimed: bool,
+    /// It was fetched on the forecast's word, and has not been touched since.
+    pub fetched_ahead: bool,
     /// An operation that may touch anything has seen it where it is now.
     pub exposed: bool,
     /// It is in [`Pages::unexposed`].
@@ -133,13 +135,16 @@ struct Ends {
 pub(super) struct Tally {
     pub frames: usize,
     pub slots: usize,
-    pub resident: usize,
     pub fixed_frames: usize,
     /// Frames that moves in flight will free.
     pub leaving: usize,
     pub moves: usize,
     pub fetches: usize,
     pub evictions: usize,
+    /// These three also change in [`Pages::mark`].
+    pub fetched_ahead: usize,
+    pub live: usize,
+    pub live_frames: usize,
 }
 
 impl Tally {
@@ -152,7 +157,6 @@ impl Tally {
         let takes_slot = matches!(page.moving, Some(MoveKind::Evict | MoveKind::MapHost));
         add(&mut self.frames, in_frame || page.is_arriving());
         add(&mut self.slots, in_slot || takes_slot);
-        add(&mut self.resident, page.is_resident());
         add(&mut self.fixed_frames, page.pins > 0 && page.keeps_frame());
         add(&mut self.leaving, in_frame && page.moving.is_some());
         add(&mut self.moves, page.moving.is_some());
@@ -237,8 +241,14 @@ impl Pages {
     #[inline]
     pub fn mark(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
         let page = &mut self.table[id as usize];
-        let before = page.list();
+        let (before, was_ahead, was_live) = (page.list(), page.fetched_ahead, page.is_live());
+        let had_live_frame = was_live && page.place == Place::Frame;
         change(page);
+        let has_live_frame = page.is_live() && page.place == Place::Frame;
+        self.tally.live_frames = self.tally.live_frames + usize::from(has_live_frame) - usize::from(had_live_frame);
+        page.fetched_ahead &= page.data != 0;
+        self.tally.fetched_ahead = self.tally.fetched_ahead + usize::from(page.fetched_ahead) - usize::from(was_ahead);
+        self.tally.live = self.tally.live + usize::from(page.is_live()) - usize::from(was_live);
         if !page.queued_for_exposure && (!page.exposed || page.data | page.dead != u64::MAX) {
             page.queued_for_exposure = true;
             self.unexposed.push(id);

@@ -1,17 +1,48 @@
 //! Which pages to evict and fetch ahead of need.
+//!
+//! Belady's rule evicts, at each shortage, whatever is needed furthest ahead. Playing it over the
+//! forecast shows which of the pages that are idle now it will choose, and those can leave at
+//! once, while the link is free. Pages come back in order of need, as soon as the memory that they
+//! take is not wanted sooner for something else.
 
 use alloc::collections::VecDeque;
+use alloc::vec::Vec;
 
 use super::Pager;
-use super::pages::{Page, PageId};
+use super::pages::{Page, PageId, Place};
+
+use crate::forecast::{Fate, Outlook};
+
+/// The plan is renewed this often while operations touch as many pages as there are frames,
+const PLANS_PER_TURNOVER: usize = 2;
+/// unless that would take more steps than this for each page touched.
+const PLAN_WORK_PER_TOUCH: usize = 32;
+/// The reserve's share of the frames.
+const RESERVE_PER_MILLE: usize = 30;
 
 #[derive(Default)]
 pub(super) struct Plan {
     made_at: u64,
     valid: bool,
+    /// Pages touched since then, and the work that it took.
     touches: usize,
-    /// Best first.
-    victims: VecDeque<PageId>,
+    cost: usize,
+    /// Frames kept out of the forecast's reach, so that copies run ahead of the operations.
+    reserve: usize,
+    /// Pages that could give up their frames, furthest use first, with that distance.
+    victims: VecDeque<(u64, PageId)>,
+    /// How many of the first victims will have to go anyway.
+    due: usize,
+    /// Pages to fetch, nearest use first, with that distance.
+    fetches: VecDeque<(u64, PageId)>,
+    /// The expected growth of live memory by each distance, in bytes.
+    growth: Vec<i64>,
+    /// The last answer of `headroom`, after its clock and distance.
+    headroom: (u64, u64, i64),
+    outlook: Outlook,
+    fates: Vec<Option<Fate>>,
+    /// During a sweep: the bytes that occupy frames until each distance.
+    ending: Vec<i64>,
 }
 
 impl Plan {
@@ -19,61 +50,238 @@ impl Plan {
         self.valid = false;
     }
 
+    pub fn period(&self) -> u64 {
+        self.outlook.period
+    }
+
     pub fn count_touches(&mut self, pages: usize) {
-        self.touches += pages;
+        self.touches += pages + 1;
+    }
+
+    /// The most that live memory is expected to grow between now and a planned distance.
+    fn headroom(&mut self, clock: u64, distance: u64) -> i64 {
+        let at = |distance: u64| (distance as usize).min(self.growth.len() - 1);
+        let now = at(clock - self.made_at);
+        let (cached_clock, cached_distance, cached) = self.headroom;
+        let (from, known) =
+            if cached_clock == clock && cached_distance <= distance { (at(cached_distance).max(now), cached) } else { (now, 0) };
+        let peak = self.growth[from..=at(distance).max(from)].iter().max();
+        let headroom = peak.map_or(0, |peak| peak - self.growth[now]).max(known);
+        self.headroom = (clock, distance, headroom);
+        headroom
+    }
+
+    /// Plays Belady's rule over the forecast, from `occupied` bytes, and counts the victims that
+    /// it takes. Returns the distance beyond which nothing is kept.
+    fn sweep(&mut self, mut occupied: i64, capacity: i64, page_bytes: i64, inflation: f64) -> u64 {
+        let period = self.outlook.period;
+        let far = 2 * period + 2;
+        self.ending.clear();
+        self.ending.resize(far as usize + 1, 0);
+        let mut spans = self.outlook.spans.iter().peekable();
+        // Victims from `kept` on have been used by now; spans that end after `horizon` are evicted.
+        let (mut kept, mut horizon) = (self.victims.len(), far);
+        let mut nearest_cut = u64::MAX;
+        self.due = 0;
+        for now in 0..=period {
+            occupied -= core::mem::take(&mut self.ending[now as usize]);
+            while kept > self.due && self.victims[kept - 1].0 <= now {
+                kept -= 1;
+                occupied -= page_bytes;
+            }
+            while let Some(span) = spans.next_if(|span| span.start == now) {
+                let (end, bytes) = (span.end.min(far), inflated(span.bytes, inflation));
+                if end <= horizon {
+                    self.ending[end as usize] += bytes;
+                    occupied += bytes;
+                }
+            }
+            while occupied > capacity {
+                if self.due == kept || horizon <= now {
+                    return nearest_cut.min(horizon);
+                }
+                let ending = &mut self.ending[horizon as usize];
+                if self.victims[self.due].0 >= horizon {
+                    nearest_cut = self.victims[self.due].0;
+                    self.due += 1;
+                    occupied -= page_bytes;
+                } else if *ending > 0 {
+                    let cut = (*ending).min(occupied - capacity);
+                    *ending -= cut;
+                    occupied -= cut;
+                    nearest_cut = horizon;
+                } else {
+                    horizon -= 1;
+                }
+            }
+        }
+        nearest_cut
+    }
+
+    fn trace_growth(&mut self, inflation: f64) {
+        self.growth.clear();
+        self.growth.resize(self.outlook.period as usize + 1, 0);
+        for span in &self.outlook.spans {
+            let bytes = inflated(span.bytes, inflation);
+            if span.is_first {
+                self.growth[span.start as usize] += bytes;
+            }
+            if let Some(change) = self.growth.get_mut(span.end as usize).filter(|_| span.is_last) {
+                *change -= bytes;
+            }
+        }
+        let mut total = 0;
+        for change in &mut self.growth {
+            total += *change;
+            *change = total;
+        }
+        self.headroom = (u64::MAX, 0, 0);
     }
 }
 
-fn is_victim(page: &Page) -> bool {
-    page.keeps_frame() && !page.is_vacant() && !page.is_fixed() && !page.claimed
+/// The memory that a block takes, with its share of partly used pages. The limit keeps sums in range.
+fn inflated(bytes: u64, inflation: f64) -> i64 {
+    ((bytes as f64 * inflation) as i64).min(1 << 44)
+}
+
+/// The fate of a page that two blocks share.
+fn merge(a: Fate, b: Fate) -> Fate {
+    match (a, b) {
+        (Fate::Dies(x), Fate::Dies(y)) => Fate::Dies(x.max(y)),
+        (Fate::Dies(_), other) | (other, Fate::Dies(_)) => other,
+        (Fate::Used(x), Fate::Unknown(y)) | (Fate::Unknown(y), Fate::Used(x)) => Fate::Used(x.min(y)),
+        _ if a.distance() <= b.distance() => a,
+        _ => b,
+    }
+}
+
+fn wants_frame(page: &Page) -> bool {
+    (page.keeps_frame() || page.waiters > 0) && !page.is_vacant() && !page.is_fixed()
 }
 
 impl Pager {
     pub(super) fn refresh_plan(&mut self) {
-        if !self.plan.valid || self.plan.touches > self.frames {
+        let plan = &self.plan;
+        if !plan.valid || plan.touches > (self.frames / PLANS_PER_TURNOVER).max(plan.cost / PLAN_WORK_PER_TOUCH) {
             self.make_plan();
         }
     }
 
-    fn make_plan(&mut self) {
+    /// Gives each page the fate of its blocks. Returns how much more memory they take than their size.
+    fn assign_fates(&mut self) -> f64 {
         let plan = &mut self.plan;
-        (plan.made_at, plan.valid, plan.touches) = (self.clock, true, 0);
-        plan.victims.clear();
-        plan.victims.extend(
-            self.pages
-                .iter()
-                .filter(|(_, page)| is_victim(page))
-                .map(|(id, _)| id),
-        );
-        plan.victims
-            .make_contiguous()
-            .sort_by_key(|&id| self.pages[id].touched_at);
+        plan.fates.clear();
+        plan.fates.resize(self.pages.id_limit(), None);
+        let (mut block_bytes, mut pages) = (1.0, 0u64);
+        for (range, fate) in &plan.outlook.blocks {
+            block_bytes += (range.end - range.start) as f64;
+            for id in self.geometry.numbers(range).filter_map(|number| self.pages.find(number)) {
+                let known = &mut plan.fates[id as usize];
+                pages += u64::from(known.is_none());
+                *known = Some(known.map_or(*fate, |known| merge(known, *fate)));
+            }
+        }
+        (pages as f64 * self.geometry.page_bytes() as f64 / block_bytes).clamp(1.0, 2.0)
     }
 
-    pub(super) fn next_victim(&mut self, shortfall: usize) -> Option<PageId> {
-        let (mut index, mut fresh) = (0, false);
-        while index < shortfall {
-            let Some(&id) = self.plan.victims.get(index) else {
-                if fresh {
+    fn make_plan(&mut self) {
+        self.forecast.predict(&mut self.plan.outlook);
+        let inflation = self.assign_fates();
+        let page_bytes = self.geometry.page_bytes() as i64;
+        let plan = &mut self.plan;
+        (plan.made_at, plan.valid, plan.touches) = (self.clock, true, 0);
+        plan.cost = self.pages.len() + plan.outlook.spans.len() + plan.outlook.blocks.len();
+        plan.trace_growth(inflation);
+
+        plan.victims.clear();
+        plan.fetches.clear();
+        let mut in_use = 0;
+        for (id, page) in self.pages.iter().filter(|(_, page)| page.place != Place::Removed && !page.is_vacant()) {
+            in_use += 1;
+            let fate = plan.fates[id as usize].unwrap_or_else(|| plan.outlook.guess(self.clock - page.touched_at));
+            if wants_frame(page) {
+                plan.victims.push_back((fate.distance(), id));
+            } else if let Fate::Used(distance) = fate {
+                plan.fetches.push_back((distance, id));
+            }
+        }
+        plan.victims.make_contiguous().sort_unstable_by_key(|&(distance, id)| (u64::MAX - distance, id));
+        plan.fetches.make_contiguous().sort_unstable();
+
+        let peak = in_use * page_bytes + plan.growth.iter().max().unwrap_or(&0);
+        let frames = self.frames.saturating_sub(self.pages.tally().fixed_frames);
+        plan.reserve = if peak > self.frames as i64 * page_bytes { frames * RESERVE_PER_MILLE / 1000 } else { 0 };
+        // Pages fetched ahead are what the reserve is for.
+        let mut excused = 0;
+        let mut victims = core::mem::take(&mut plan.victims);
+        victims.make_contiguous().reverse();
+        victims.retain(|&(_, id)| {
+            let excuse = self.pages[id].fetched_ahead && excused < plan.reserve;
+            excused += usize::from(excuse);
+            !excuse
+        });
+        victims.make_contiguous().reverse();
+        plan.victims = victims;
+        let occupied = plan.victims.len() as i64 * page_bytes;
+        let horizon = plan.sweep(occupied, (frames - plan.reserve) as i64 * page_bytes, page_bytes, inflation);
+        plan.fetches.truncate(plan.fetches.partition_point(|&(distance, _)| distance < horizon));
+    }
+
+    /// An idle page that should give up its frame now, given `room`: the frames that are free or
+    /// coming, less those that a ticket waits for. Waits for good victims that are busy rather
+    /// than take worse ones.
+    pub(super) fn next_victim(&mut self, room: isize) -> Option<PageId> {
+        let shortfall = (-room).max(0) as usize;
+        let ahead = self.pages.tally().fetched_ahead.min(self.plan.reserve);
+        let unreserved = ((self.plan.reserve - ahead) as isize - room).max(0) as usize;
+        let (mut index, mut busy, mut replanned) = (0, 0, false);
+        while index < self.plan.due.max(unreserved) || busy < shortfall {
+            let Some(&(_, id)) = self.plan.victims.get(index) else {
+                if busy >= shortfall {
                     break;
+                } else if replanned {
+                    return self.any_victim();
                 }
                 self.make_plan();
-                (index, fresh) = (0, true);
+                (index, busy, replanned) = (0, 0, true);
                 continue;
             };
             let page = &self.pages[id];
-            if !is_victim(page) || page.touched_at > self.plan.made_at {
+            if !wants_frame(page) || page.touched_at > self.plan.made_at {
                 self.plan.victims.remove(index);
-            } else if self.is_busy(page) {
+                self.plan.due -= usize::from(index < self.plan.due);
+            } else if page.claimed || !page.keeps_frame() {
                 index += 1;
+            } else if self.is_busy(page) {
+                (index, busy) = (index + 1, busy + 1);
             } else {
+                
                 return Some(id);
             }
         }
         None
     }
 
-    pub(super) fn next_to_prefetch(&mut self, _room: isize) -> Option<PageId> {
+    /// The last resort: a page that was fetched ahead.
+    fn any_victim(&self) -> Option<PageId> {
+        let is_idle = |page: &Page| page.fetched_ahead && !page.claimed && !self.is_busy(page);
+        self.pages.iter().find(|(_, page)| is_idle(page) && wants_frame(page)).map(|(id, _)| id)
+    }
+
+    /// The page to fetch next, if `room` frames are enough for it and for what is needed sooner.
+    pub(super) fn next_to_prefetch(&mut self, room: isize) -> Option<PageId> {
+        while let Some(&(distance, id)) = self.plan.fetches.front().filter(|_| room > 0) {
+            let page = &self.pages[id];
+            let is_wanted = page.data != 0 && !page.keeps_frame() && !page.is_fixed() && !page.claimed;
+            if !is_wanted || page.touched_at > self.plan.made_at {
+                self.plan.fetches.pop_front();
+            } else if self.is_busy(page) {
+                return None;
+            } else {
+                let page_bytes = self.geometry.page_bytes() as i64;
+                return (self.plan.headroom(self.clock, distance) < room as i64 * page_bytes).then_some(id);
+            }
+        }
         None
     }
 }

@@ -1,0 +1,229 @@
+//! Keeps the cursor on the earlier operation that corresponds to the present one.
+//!
+//! While the repetition holds, the cursor *follows*: it steps over added, missing and replaced
+//! kernels, guided by where the operands' twins were used next. When it keeps disagreeing, it
+//! *relocates*: of the earlier uses of the same blocks by the same kernel, it goes to the one whose
+//! past agrees longest. Layers look alike, so it is their weights that tell them apart.
+
+use alloc::vec::Vec;
+
+use super::history::{History, Position, UseId};
+
+/// How far from the expected position a following cursor may step.
+const REACH: u64 = 48;
+/// How many operations it may skip on the evidence of the kernel alone.
+const LOOKAHEAD: u64 = 3;
+/// How many operands have a say in where the cursor goes.
+const VOTERS: usize = 8;
+/// How many earlier uses of each are candidates for relocation.
+const CANDIDATES_PER_BLOCK: usize = 96;
+
+/// Scores for a pair of operations.
+const ALIKE: i64 = 1;
+const OTHER_KERNEL: i64 = -2;
+const OTHER_BLOCKS: i64 = -6;
+/// A comparison of two pasts stops when it has fallen this far below its best.
+const GIVE_UP: i64 = 24;
+/// What a new position must gain over the present one.
+const MARGIN: i64 = 3;
+/// Comparisons that relocation earns with each operation, and the most that it can save up.
+const CREDIT_PER_OPERATION: i64 = 24;
+const MOST_CREDIT: i64 = 1 << 17;
+
+#[derive(Default)]
+pub(super) struct Alignment {
+    /// The latest operation that has been aligned, and its counterpart.
+    aligned: Position,
+    cursor: Option<Position>,
+    /// A bit for each recent operation that disagreed with its counterpart; bit 0 is the latest.
+    disagreements: u32,
+    credit: i64,
+    /// Decaying sums of the sizes of new blocks, and of their twins.
+    new_bytes: f64,
+    twin_bytes: f64,
+    candidates: Vec<Position>,
+    taken: Vec<bool>,
+}
+
+impl Alignment {
+    /// The cursor, unless the recent past mostly contradicts it.
+    pub fn cursor(&self, history: &History) -> Option<Position> {
+        self.cursor.filter(|&cursor| cursor >= history.oldest() && self.disagreements.count_ones() < 24)
+    }
+
+    /// What a block of this size is expected to measure this time round.
+    pub fn scaled(&self, bytes: u64) -> u64 {
+        (bytes as f64 * ((self.new_bytes + 1.0) / (self.twin_bytes + 1.0))) as u64
+    }
+
+    pub fn catch_up(&mut self, history: &mut History) {
+        for at in (self.aligned + 1).max(history.oldest())..=history.now() {
+            let followed = self.cursor.and_then(|cursor| self.follow(history, at, cursor));
+            self.cursor = followed.or(self.cursor).filter(|&cursor| cursor >= history.oldest());
+            self.pair(history, at, followed);
+            let agrees = followed.is_some_and(|then| compare(history, at, then) == ALIKE);
+            self.disagreements = self.disagreements << 1 | u32::from(!agrees);
+            self.credit = (self.credit + CREDIT_PER_OPERATION).min(MOST_CREDIT);
+            if !agrees && self.disagreements.count_ones() >= 2 && self.credit > 0 {
+                self.relocate(history, at);
+            }
+        }
+        self.aligned = history.now();
+    }
+
+    /// The counterpart of `at` near the cursor, or `None` if it looks like an added operation.
+    fn follow(&mut self, history: &History, at: Position, cursor: Position) -> Option<Position> {
+        let expected = cursor + 1;
+        let votes = history.uses_of(at).take(VOTERS).filter_map(|id| {
+            let twin = history.twin(history.previous(id)?)?;
+            Some(history[history.next(twin)?].at)
+        });
+        let votes: heapless::Vec<Position, VOTERS> = votes.collect();
+        let mut best = (0, None);
+        for then in (expected..=expected + LOOKAHEAD).chain(votes.iter().copied()) {
+            if then.abs_diff(expected) > REACH || !(history.oldest()..at).contains(&then) {
+                continue;
+            }
+            let same_kernel = history.kind(then) == history.kind(at);
+            let support = 3 * usize::from(same_kernel) + 2 * votes.iter().filter(|&&vote| vote == then).count();
+            // One block's word is too little for a leap: arguments hold stale pointers.
+            let is_credible = support > 2 || (support > 0 && (expected..=expected + LOOKAHEAD).contains(&then));
+            let score = 2 * support + 3 * usize::from(then == expected);
+            if is_credible && score > best.0 {
+                best = (score, Some(then));
+            }
+        }
+        best.1
+    }
+
+    fn relocate(&mut self, history: &mut History, at: Position) {
+        self.candidates.clear();
+        for id in history.uses_of(at).take(VOTERS) {
+            let earlier = history.earlier(id).skip(1).take(CANDIDATES_PER_BLOCK).map(|id| history[id].at);
+            let earlier = earlier.inspect(|_| self.credit -= 1);
+            self.candidates.extend(earlier.filter(|&then| compare(history, at, then) == ALIKE));
+        }
+        self.candidates.sort_unstable_by(|a, b| b.cmp(a));
+        self.candidates.dedup();
+        if self.candidates.is_empty() {
+            return;
+        }
+        let present = self.cursor.map_or(0, |cursor| common_past(history, at, cursor, &mut self.credit).0);
+        let mut best = (present + MARGIN - 1, 0, None);
+        for &then in &self.candidates {
+            let (score, length) = common_past(history, at, then, &mut self.credit);
+            if score > best.0 {
+                best = (score, length, Some(then));
+            }
+            if self.credit < -MOST_CREDIT {
+                break;
+            }
+        }
+        if let (_, length, Some(then)) = best {
+            (self.cursor, self.disagreements) = (Some(then), 0);
+            for back in (0..length.min(at - then)).rev() {
+                self.pair(history, at - back, Some(then - back));
+            }
+        }
+    }
+
+    /// Gives each block that `at` uses a twin among those of its counterpart, where one fits.
+    /// The others keep the twins that they had.
+    fn pair(&mut self, history: &mut History, at: Position, then: Option<Position>) {
+        for id in history.uses_of(at) {
+            if let Some(previous) = history.previous(id)
+                && let Some(twin) = history.twin(previous)
+            {
+                history.set_twin(id, twin, history[previous].lag());
+            }
+        }
+        let Some(then) = then else {
+            return;
+        };
+        let (uses, others) = (history.uses_of(at), history.uses_of(then));
+        let (count, other_count) = (uses.clone().count(), others.clone().count());
+        self.taken.clear();
+        self.taken.resize(count + other_count, false);
+        let (paired, taken) = self.taken.split_at_mut(count);
+        for evidence in [Evidence::Identity, Evidence::Twins, Evidence::Size, Evidence::Order] {
+            for (index, id) in uses.clone().enumerate() {
+                if paired[index] {
+                    continue;
+                }
+                let nearby = if evidence == Evidence::Order { 0 } else { index.min(other_count) };
+                let found = (nearby..other_count)
+                    .chain((0..nearby).rev())
+                    .take(2 * VOTERS + if evidence == Evidence::Order { index } else { 0 })
+                    .find(|&other| !taken[other] && evidence.holds(history, id, others.start + other as u64));
+                if let Some(other) = found {
+                    (paired[index], taken[other]) = (true, true);
+                    let twin = others.start + other as u64;
+                    history.set_twin(id, twin, at - then);
+                    if history[id].born() == at {
+                        const DECAY: f64 = 63.0 / 64.0;
+                        self.new_bytes = self.new_bytes * DECAY + history[id].bytes as f64;
+                        self.twin_bytes = self.twin_bytes * DECAY + history[twin].bytes as f64;
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Reasons to take two uses for counterparts, strongest first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Evidence {
+    Identity,
+    Twins,
+    Size,
+    Order,
+}
+
+impl Evidence {
+    fn holds(self, history: &History, id: UseId, other: UseId) -> bool {
+        let (used, candidate) = (&history[id], &history[other]);
+        let similar_age = || {
+            let (age, other_age) = (used.at - used.born(), candidate.at - candidate.born());
+            (age == 0) == (other_age == 0) && age.abs_diff(other_age) <= 8 + age.max(other_age) / 4
+        };
+        match self {
+            Self::Identity => used.is_same_block(candidate),
+            Self::Twins => history.twin(id).is_some_and(|twin| history[twin].is_same_block(candidate)),
+            Self::Size => used.bytes == candidate.bytes && similar_age(),
+            Self::Order => {
+                used.bytes.max(candidate.bytes) / 64 <= used.bytes.min(candidate.bytes) && similar_age()
+            }
+        }
+    }
+}
+
+/// Scores two operations as counterparts. A block older than both should be used by both.
+fn compare(history: &History, at: Position, then: Position) -> i64 {
+    let others = history.uses_of(then);
+    let is_missing = |id: UseId| {
+        history[id].born() < then
+            && !others.clone().take(2 * VOTERS).any(|other| history[other].is_same_block(&history[id]))
+    };
+    if history.kind(at) != history.kind(then) {
+        OTHER_KERNEL
+    } else if history.uses_of(at).take(VOTERS).any(is_missing) {
+        OTHER_BLOCKS
+    } else {
+        ALIKE
+    }
+}
+
+/// The best score of a stretch that ends at both positions, and its length.
+fn common_past(history: &History, at: Position, then: Position, credit: &mut i64) -> (i64, u64) {
+    let (mut score, mut best) = (0, (0, 0));
+    for back in 0..=then - history.oldest() {
+        *credit -= 1;
+        score += compare(history, at - back, then - back);
+        if score > best.0 {
+            best = (score, back + 1);
+        } else if score < best.0 - GIVE_UP {
+            break;
+        }
+    }
+    best
+}
