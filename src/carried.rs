@@ -1,0 +1,130 @@
+//! The libraries and headers inside this program, and the private folder that they are written to.
+//!
+//! The folder's name has a digest of its contents, so a file never changes under a running job.
+
+use std::env;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{StatVfsMountFlags, statvfs};
+
+include!(concat!(env!("OUT_DIR"), "/carried.rs"));
+
+/// The library that goes in `LD_PRELOAD`.
+pub const PRELOAD: &str = "lib/libulms_preload.so";
+/// The HPVM runtime.
+pub const HPVM: &str = "lib/libulms_hpvm.so";
+/// The folder of headers.
+pub const INCLUDE: &str = "include";
+/// The folder of pkg-config files.
+pub const PKG_CONFIG: &str = "lib/pkgconfig";
+
+const WRITABLE_BY_OTHERS: u32 = 0o022;
+const STICKY: u32 = 0o1000;
+
+/// Writes out whatever is missing, and returns the absolute path of the file or folder `name`.
+pub fn path(name: &str) -> Result<PathBuf> {
+    let mut refusals = String::new();
+    for base in bases() {
+        match write_under(&base) {
+            Ok(folder) => return Ok(folder.join(name)),
+            Err(error) => refusals += &format!("\n  {}: {error:#}", base.display()),
+        }
+    }
+    bail!("found no folder for the libraries; set XDG_CACHE_HOME to one of your own{refusals}")
+}
+
+fn bases() -> impl Iterator<Item = PathBuf> {
+    let named = |variable| env::var_os(variable).map(PathBuf::from);
+    [
+        named("XDG_CACHE_HOME"),
+        named("HOME").map(|home| home.join(".cache")),
+        named("TMPDIR"),
+    ]
+    .into_iter()
+    .flatten()
+    .chain(["/tmp", "/var/tmp"].map(PathBuf::from))
+    .filter(|base| base.is_absolute())
+}
+
+fn write_under(base: &Path) -> Result<PathBuf> {
+    let folder = private_folder(base)?.join(format!("{}-{DIGEST}", env!("CARGO_PKG_VERSION")));
+    for (name, bytes) in FILES {
+        write_once(&folder.join(name), bytes).with_context(|| format!("cannot write {name}"))?;
+    }
+    Ok(folder)
+}
+
+/// A folder in `base` that no other user can write or swap, and that the loader can load from.
+fn private_folder(base: &Path) -> Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let usable_by = |folder: &fs::Metadata| folder.uid() == user || folder.mode() & STICKY != 0;
+    // Checked before anything is made: under sudo, HOME may be someone else's.
+    let nearest = base
+        .ancestors()
+        .find_map(|folder| fs::metadata(folder).ok());
+    ensure!(
+        nearest.is_some_and(|folder| usable_by(&folder)),
+        "it belongs to another user"
+    );
+    make_folder(base)?;
+    let base = base.canonicalize()?;
+    // LD_PRELOAD is split at spaces and colons and has `$` tokens; -Wl options are split at commas.
+    let special = |byte: &u8| byte.is_ascii_whitespace() || b":;,$".contains(byte);
+    ensure!(
+        !base.as_os_str().as_bytes().iter().any(special),
+        "LD_PRELOAD cannot hold its name"
+    );
+    ensure!(
+        !statvfs(&base)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
+        "it is mounted noexec"
+    );
+    for ancestor in base.ancestors() {
+        let mode = fs::metadata(ancestor)?.mode();
+        ensure!(
+            mode & WRITABLE_BY_OTHERS == 0 || mode & STICKY != 0,
+            "others can write to {}",
+            ancestor.display()
+        );
+    }
+    let folder = base.join(format!("ulms-{user}"));
+    make_folder(&folder)?;
+    let found = fs::symlink_metadata(&folder)?;
+    let private = found.is_dir() && found.uid() == user && found.mode() & WRITABLE_BY_OTHERS == 0;
+    ensure!(private, "{} is not private", folder.display());
+    Ok(folder)
+}
+
+fn make_folder(path: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+fn write_once(path: &Path, bytes: &[u8]) -> Result<()> {
+    let length = fs::metadata(path).map(|found| found.len()).ok();
+    if length == Some(bytes.len() as u64) {
+        return Ok(());
+    }
+    let folder = path.parent().context("it has no folder")?;
+    make_folder(folder)?;
+    let mut file = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o644))
+        .tempfile_in(folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    // When ranks race, the first copy stays: on NFS, replacing it would break those that mapped it.
+    let damaged = length.is_some();
+    match if damaged {
+        file.persist(path)
+    } else {
+        file.persist_noclobber(path)
+    } {
+        Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => {
+            Err(failure.error.into())
+        }
+        _ => Ok(()),
+    }
+}

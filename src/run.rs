@@ -1,0 +1,179 @@
+//! `ulms run`: become the user's program, with the library preloaded.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueHint;
+use rustix::fs::{Access, access};
+use ulms_settings::{Amount, Engine, Settings, anchor_path, expand_path, variable};
+
+use crate::carried;
+
+/// Set for the program unless the user has set them.
+const FRAMEWORK_DEFAULTS: [(&str, &str); 3] = [
+    // JAX would take most of the card as one block, in which live and dead buffers look alike.
+    ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
+    ("XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),
+    // NCCL would register a graph's buffers, and registered memory cannot be paged.
+    ("NCCL_GRAPH_REGISTER", "0"),
+];
+
+/// Run a CUDA program, paging to host memory what does not fit on the GPU
+#[derive(clap::Args)]
+#[command(
+    after_help = "Sizes: 8GiB, 8G, \"8 gb\" and 8192M are the same. Units are powers of 1024.
+Each option can also be a variable, such as ULMS_GPU_MEMORY; the option wins.
+
+Examples:
+  ulms run -- python train.py
+  ulms run --gpu-memory 50% --stats stats.json -- python train.py
+  ulms run --trace rank-%p.trace -- torchrun --nproc-per-node 8 train.py"
+)]
+pub struct Arguments {
+    /// Memory to use on each GPU, or a share of the card [default: what is free, less a reserve]
+    #[arg(long, value_name = "SIZE|N%")]
+    gpu_memory: Option<Amount>,
+    /// Host memory to page to, for all local ranks together [default: 80% of what is available]
+    #[arg(long, value_name = "SIZE|N%")]
+    host_memory: Option<Amount>,
+    /// Write statistics as JSON at exit; %p is the process id
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+    /// Record a trace for `ulms simulate` and `ulms report`; %p is the process id
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// How memory is made to stretch [default: paged]
+    #[arg(long, value_name = "paged|unified")]
+    engine: Option<Engine>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+impl Arguments {
+    /// The options that were given, as the variables that the library reads.
+    fn variables(&self) -> Vec<(&'static str, OsString)> {
+        [
+            (
+                variable::GPU_MEMORY,
+                self.gpu_memory.map(|amount| amount.to_string().into()),
+            ),
+            (
+                variable::HOST_MEMORY,
+                self.host_memory.map(|amount| amount.to_string().into()),
+            ),
+            (variable::STATS, self.stats.clone().map(Into::into)),
+            (variable::TRACE, self.trace.clone().map(Into::into)),
+            (
+                variable::ENGINE,
+                self.engine.map(|engine| engine.to_string().into()),
+            ),
+        ]
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+        .collect()
+    }
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    let options = arguments.variables();
+    let (settings, problems) = Settings::from_lookup(|wanted| {
+        let option = options.iter().find(|(name, _)| *name == wanted);
+        option
+            .map(|(_, value)| value.clone())
+            .or_else(|| env::var_os(wanted))
+    });
+    if !problems.is_empty() {
+        bail!(
+            problems
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join("\n")
+        );
+    }
+    let stats = settings
+        .stats
+        .as_deref()
+        .map(writable_pattern)
+        .transpose()?;
+    let trace = settings
+        .trace
+        .as_deref()
+        .map(writable_pattern)
+        .transpose()?;
+    ensure!(
+        stats.is_none() || stats != trace,
+        "the statistics and the trace need different files"
+    );
+
+    let program = &arguments.command[0];
+    let error = Command::new(program)
+        .args(&arguments.command[1..])
+        .envs(
+            FRAMEWORK_DEFAULTS
+                .into_iter()
+                .filter(|(name, _)| env::var_os(name).is_none()),
+        )
+        .envs(options)
+        .envs(stats.map(|path| (variable::STATS, path)))
+        .envs(trace.map(|path| (variable::TRACE, path)))
+        .env(
+            "LD_PRELOAD",
+            preload_list(&carried::path(carried::PRELOAD)?),
+        )
+        .exec();
+    eprintln!("ulms: cannot run {}: {error}", program.display());
+    // The statuses that a shell gives.
+    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
+        127
+    } else {
+        126
+    }))
+}
+
+/// Makes `pattern` absolute, since the program may change directory, and checks it now rather
+/// than when a long job ends. No file is created or changed.
+fn writable_pattern(pattern: &Path) -> Result<PathBuf> {
+    let pattern = match pattern.is_absolute() {
+        true => pattern.to_owned(),
+        false => anchor_path(
+            &env::current_dir().context("no working directory")?,
+            pattern,
+        ),
+    };
+    let file = expand_path(&pattern);
+    let check = || {
+        ensure!(
+            !file.is_dir() && !file.as_os_str().as_bytes().ends_with(b"/"),
+            "it names a folder"
+        );
+        match (access(&file, Access::WRITE_OK), file.parent()) {
+            (Err(rustix::io::Errno::NOENT), Some(folder)) => access(folder, Access::WRITE_OK)?,
+            (result, _) => result?,
+        }
+        Ok(())
+    };
+    check().with_context(|| format!("cannot write {}", file.display()))?;
+    Ok(pattern)
+}
+
+/// The user's preloads, then ours: sanitizer runtimes insist on being first. A copy of ours from
+/// an outer `ulms run` is left out, or two pagers would fight over the same memory.
+fn preload_list(library: &Path) -> OsString {
+    let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let entries: Vec<_> = inherited
+        .as_bytes()
+        .split(|byte| b" :".contains(byte))
+        .filter(|entry| !entry.is_empty())
+        .filter(|entry| Path::new(OsStr::from_bytes(entry)).file_name() != library.file_name())
+        .chain([library.as_os_str().as_bytes()])
+        .collect();
+    OsString::from_vec(entries.join(&b':'))
+}
