@@ -1,0 +1,231 @@
+//! The clocks of a paging program: its host thread, the pager thread, the link and the GPU.
+//!
+//! The host leads. Before it does anything, the pager thread catches up with it.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use anyhow::{Result, bail};
+use ulms_core::paging::{Move, MoveKind, Operation, Pager, Ticket};
+
+use super::link::{Direction, Link, Speeds};
+use super::{Event, Outcome};
+
+/// What the engine's steps cost on an H100, in nanoseconds.
+const ISSUE: f64 = 8_000.0;
+const MAP: f64 = 50_000.0;
+const UNMAP: f64 = 25_000.0;
+const COPY_CALL: f64 = 8_000.0;
+const WAKE: f64 = 20_000.0;
+/// How many operations the host can be ahead of the GPU.
+const QUEUE_DEPTH: usize = 1000;
+/// The engine learns of completions in batches of this size.
+const BATCH_BYTES: u64 = 16 << 20;
+const BATCH_OPERATIONS: usize = 32;
+
+pub type Observer<'a> = &'a mut dyn FnMut(Event<'_>);
+
+/// When an operation ran, and how long the GPU had waited for its pages.
+pub struct Timing {
+    pub start: f64,
+    pub end: f64,
+    pub stall: f64,
+}
+
+pub struct Machine {
+    /// Absent until the allocations outgrow the budget.
+    pub pager: Option<Pager>,
+    pub outcome: Outcome,
+    page_bytes: u64,
+    host: f64,
+    /// When the pager thread next looks for work, unless it is asleep.
+    pager_thread: f64,
+    asleep: bool,
+    /// The move that it is busy with, to be reported when it next looks.
+    mapping: Option<u64>,
+    host_mapped: HashSet<u64>,
+    link: Link,
+    /// All streams share one queue, since a trace does not say how they depend on each other.
+    gpu: f64,
+    stream_ends: HashMap<u64, f64>,
+    queued: VecDeque<f64>,
+    batch: Vec<Ticket>,
+    batch_bytes: u64,
+    fenced: VecDeque<(f64, Ticket)>,
+}
+
+impl Machine {
+    pub fn new(budget: u64, page_bytes: u64, speeds: Speeds) -> Self {
+        Self {
+            pager: None,
+            outcome: Outcome { gpu_memory: budget, ..Outcome::default() },
+            page_bytes,
+            host: 0.0,
+            pager_thread: 0.0,
+            asleep: true,
+            mapping: None,
+            host_mapped: HashSet::new(),
+            link: Link::new(speeds),
+            gpu: 0.0,
+            stream_ends: HashMap::new(),
+            queued: VecDeque::new(),
+            batch: Vec::new(),
+            batch_bytes: 0,
+            fenced: VecDeque::new(),
+        }
+    }
+
+    /// When everything issued so far is done.
+    pub fn end(&self) -> f64 {
+        self.host.max(self.gpu)
+    }
+
+    /// Holds the host until the operation's pages are ready, then queues it.
+    pub fn run(&mut self, operation: Operation<'_>, stream: u64, nanos: u64, observe: Observer<'_>) -> Result<Timing> {
+        let room_at = if self.queued.len() >= QUEUE_DEPTH { self.queued.pop_front() } else { None };
+        self.wait_until((self.host + ISSUE).max(room_at.unwrap_or(0.0)), observe);
+        let unhindered = self.end();
+        let ticket = self.pager.as_mut().map(|pager| pager.submit(operation));
+        let mut duration = nanos as f64;
+        if let Some(ticket) = ticket {
+            self.wake_pager();
+            self.hold_until(|pager| pager.is_ready(ticket), observe)?;
+            duration += self.link.read_in_place(self.bytes_in_slots(operation));
+        }
+        let start = self.end();
+        self.gpu = start + duration;
+        self.queued.push_back(self.gpu);
+        self.stream_ends.insert(stream, self.gpu);
+        self.batch.extend(ticket);
+        let sizes = operation.touches.iter().map(|touch| touch.range.end - touch.range.start);
+        self.batch_bytes += sizes.sum::<u64>();
+        if self.batch_bytes >= BATCH_BYTES || self.batch.len() >= BATCH_OPERATIONS {
+            self.fence();
+        }
+        let stall = start - unhindered;
+        self.outcome.stall_seconds += stall / 1e9;
+        Ok(Timing { start, end: self.gpu, stall })
+    }
+
+    /// The host waits for one stream, or for all.
+    pub fn synchronize(&mut self, stream: Option<u64>, observe: Observer<'_>) {
+        self.fence();
+        let end = stream.map_or(Some(self.gpu), |stream| self.stream_ends.remove(&stream));
+        self.wait_until(end.unwrap_or(0.0), observe);
+    }
+
+    pub fn remove_page(&mut self, page: u64, observe: Observer<'_>) -> Result<()> {
+        self.hold_until(|pager| pager.remove_page(page), observe)?;
+        self.host_mapped.remove(&page);
+        Ok(())
+    }
+
+    pub fn note_memory(&mut self, time: f64, frames: usize, slots: usize, observe: Observer<'_>) {
+        let (device_bytes, host_bytes) = (frames as u64 * self.page_bytes, slots as u64 * self.page_bytes);
+        self.outcome.peak_device_bytes = self.outcome.peak_device_bytes.max(device_bytes);
+        self.outcome.peak_host_bytes = self.outcome.peak_host_bytes.max(host_bytes);
+        observe(Event::Memory { time: time as u64, device_bytes, host_bytes });
+    }
+
+    fn bytes_in_slots(&self, operation: Operation<'_>) -> u64 {
+        if self.host_mapped.is_empty() {
+            return 0;
+        }
+        let pages = operation.touches.iter().flat_map(|touch| {
+            (touch.range.start & !(self.page_bytes - 1)..touch.range.end).step_by(self.page_bytes as usize)
+        });
+        let in_slots: HashSet<_> = pages.filter(|page| self.host_mapped.contains(page)).collect();
+        in_slots.len() as u64 * self.page_bytes
+    }
+
+    fn fence(&mut self) {
+        self.fenced.extend(self.batch.drain(..).map(|ticket| (self.gpu, ticket)));
+        self.batch_bytes = 0;
+    }
+
+    fn wake_pager(&mut self) {
+        if self.asleep {
+            self.pager_thread = (self.host + WAKE).min(self.next_pager_step().unwrap_or(f64::INFINITY));
+            self.asleep = false;
+        }
+    }
+
+    fn wait_until(&mut self, time: f64, observe: Observer<'_>) {
+        self.host = self.host.max(time);
+        while let Some(time) = self.next_pager_step().filter(|&time| time <= self.host) {
+            self.step_pager(time, observe);
+        }
+    }
+
+    fn hold_until(&mut self, mut done: impl FnMut(&mut Pager) -> bool, observe: Observer<'_>) -> Result<()> {
+        while !self.pager.as_mut().is_none_or(&mut done) {
+            self.fence();
+            let Some(time) = self.next_pager_step() else {
+                bail!("the pager has stopped with an operation still waiting; this is a bug in ulms");
+            };
+            self.host = self.host.max(time);
+            self.step_pager(time, observe);
+        }
+        Ok(())
+    }
+
+    fn next_pager_step(&self) -> Option<f64> {
+        if !self.asleep {
+            return Some(self.pager_thread);
+        }
+        let ends = [self.link.next_end().map(|(end, _)| end), self.fenced.front().map(|(end, _)| *end)];
+        ends.into_iter().flatten().reduce(f64::min).map(|end| end.max(self.pager_thread) + WAKE)
+    }
+
+    /// The pager thread does one thing, starting at `time`.
+    fn step_pager(&mut self, time: f64, observe: Observer<'_>) {
+        let Some(pager) = &mut self.pager else {
+            return;
+        };
+        (self.pager_thread, self.asleep) = (time, false);
+        self.link.advance(time);
+        while let Some(&(_, ticket)) = self.fenced.front().filter(|(end, _)| *end <= time) {
+            pager.complete(ticket);
+            self.fenced.pop_front();
+        }
+        if let Some(page) = self.mapping.take() {
+            pager.finish_move(page, true);
+        } else if let Some(copy) = self.link.ended.pop_front() {
+            let (start, end) = (copy.start as u64, copy.end as u64);
+            observe(Event::Copy { direction: copy.direction, start, end, bytes: copy.bytes });
+            self.mapping = Some(copy.page);
+            self.pager_thread += if copy.direction == Direction::Out { UNMAP } else { 0.0 };
+        } else if let Some(order) = pager.next_move() {
+            let (frames, slots) = (pager.frames_in_use(), pager.slots_in_use());
+            self.note_memory(time, frames, slots, observe);
+            self.start_move(order);
+        } else {
+            self.asleep = true;
+        }
+    }
+
+    fn start_move(&mut self, Move { page, kind, data }: Move) {
+        let unmap_slot = if self.host_mapped.remove(&page) { UNMAP } else { 0.0 };
+        let copy_calls = data.runs(self.page_bytes).count() as f64 * COPY_CALL;
+        let bytes = data.bytes(self.page_bytes);
+        self.pager_thread += match kind {
+            MoveKind::Back | MoveKind::MapHost => MAP,
+            MoveKind::Fetch => unmap_slot + MAP + copy_calls,
+            MoveKind::Evict => copy_calls,
+            MoveKind::Discard => UNMAP,
+        };
+        match kind {
+            MoveKind::Fetch => {
+                self.outcome.bytes_in += bytes;
+                self.link.enqueue(self.pager_thread, Direction::In, page, bytes);
+            }
+            MoveKind::Evict => {
+                self.outcome.bytes_out += bytes;
+                self.link.enqueue(self.pager_thread, Direction::Out, page, bytes);
+            }
+            MoveKind::Back | MoveKind::Discard | MoveKind::MapHost => {
+                self.host_mapped.extend((kind == MoveKind::MapHost).then_some(page));
+                self.mapping = Some(page);
+            }
+        }
+    }
+}

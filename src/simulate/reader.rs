@@ -1,0 +1,58 @@
+//! Reads a trace file one record at a time.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
+use ulms_core::trace::{ParseError, Record, check_header};
+
+/// A launch's arguments are at most 32 KiB, which is about 70 KB as text.
+const LONGEST_LINE: u64 = 1 << 20;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+/// Visits each record. A trace that was cut short is read up to the cut.
+pub fn read(path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Result<()> {
+    let mut file = BufReader::new(File::open(path)?);
+    let is_gzip = file.fill_buf()?.starts_with(&GZIP_MAGIC);
+    let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    let mut text = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes));
+
+    let (mut bytes, mut addresses, mut has_header) = (Vec::new(), Vec::new(), false);
+    for number in 1u64.. {
+        let at_line = || format!("line {number}");
+        bytes.clear();
+        match text.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes) {
+            Ok(0) => break,
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                report_cut(number);
+                break;
+            }
+            result => result.with_context(at_line)?,
+        };
+        let line = String::from_utf8_lossy(&bytes);
+        if !has_header {
+            if !line.trim().is_empty() {
+                check_header(&line).with_context(at_line)?;
+                has_header = true;
+            }
+            continue;
+        }
+        ensure!((bytes.len() as u64) < LONGEST_LINE, "line {number} is longer than 1 MiB");
+        match Record::parse(&line, &mut addresses) {
+            Ok(None) => {}
+            Err(_) if !line.ends_with('\n') => report_cut(number),
+            record => record.map_err(Into::into).and_then(|record| record.map_or(Ok(()), &mut visit)).with_context(at_line)?,
+        }
+    }
+    if !has_header {
+        bail!(ParseError::NotATrace);
+    }
+    Ok(())
+}
+
+fn report_cut(line: u64) {
+    eprintln!("ulms: the trace is cut short in line {line}; using what comes before");
+}
