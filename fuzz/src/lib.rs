@@ -4,7 +4,9 @@
 pub mod arguments;
 pub mod block_map;
 pub mod images;
+pub mod pager;
 pub mod ring;
+pub mod trace;
 pub mod tracker;
 
 /// Makes a binary out of `check`: libFuzzer's target under `--cfg fuzzing`, and otherwise a

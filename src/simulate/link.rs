@@ -18,15 +18,26 @@ pub struct Speeds {
 
 impl Speeds {
     fn of(self, direction: Direction, both_run: bool) -> f64 {
-        let alone = if direction == Direction::In { self.link_in } else { self.link_out };
-        let shared = self.link_both.unwrap_or(29.0 * (self.link_in + self.link_out) / (43.0 + 48.0));
+        let alone = if direction == Direction::In {
+            self.link_in
+        } else {
+            self.link_out
+        };
+        let shared = self
+            .link_both
+            .unwrap_or(29.0 * (self.link_in + self.link_out) / (43.0 + 48.0));
         if both_run { shared.min(alone) } else { alone }
     }
 }
 
 fn speed(text: &str) -> Result<f64, String> {
     let lower = text.trim().to_ascii_lowercase();
-    let number = lower.strip_suffix("gb/s").unwrap_or(&lower).trim_end().parse().ok();
+    let number = lower
+        .strip_suffix("gb/s")
+        .unwrap_or(&lower)
+        .trim_end()
+        .parse()
+        .ok();
     number
         .filter(|speed| (0.01..=1e5).contains(speed))
         .ok_or_else(|| "expected GB/s between 0.01 and 100000, such as 43".into())
@@ -61,7 +72,12 @@ pub struct Link {
 
 impl Link {
     pub fn new(speeds: Speeds) -> Self {
-        Self { speeds, now: 0.0, queues: Default::default(), ended: VecDeque::new() }
+        Self {
+            speeds,
+            now: 0.0,
+            queues: Default::default(),
+            ended: VecDeque::new(),
+        }
     }
 
     /// How long a kernel takes to read `bytes` from host memory in place.
@@ -71,7 +87,14 @@ impl Link {
 
     pub fn enqueue(&mut self, time: f64, direction: Direction, page: u64, bytes: u64) {
         self.advance(time);
-        let transfer = Transfer { direction, page, bytes, start: time, end: time, bytes_left: bytes as f64 };
+        let transfer = Transfer {
+            direction,
+            page,
+            bytes,
+            start: time,
+            end: time,
+            bytes_left: bytes as f64,
+        };
         self.queues[direction as usize].push_back(transfer);
     }
 
@@ -79,7 +102,12 @@ impl Link {
     pub fn next_end(&self) -> Option<(f64, Direction)> {
         let firsts = self.queues.iter().filter_map(VecDeque::front);
         firsts
-            .map(|first| (self.now + first.bytes_left / self.speed(first.direction), first.direction))
+            .map(|first| {
+                (
+                    self.now + first.bytes_left / self.speed(first.direction),
+                    first.direction,
+                )
+            })
             .min_by(|a, b| a.0.total_cmp(&b.0))
     }
 
@@ -87,7 +115,11 @@ impl Link {
         while let Some((end, direction)) = self.next_end().filter(|(end, _)| *end <= time) {
             self.flow_until(end);
             let queue = &mut self.queues[direction as usize];
-            self.ended.extend(queue.pop_front().map(|transfer| Transfer { end, ..transfer }));
+            self.ended.extend(
+                queue
+                    .pop_front()
+                    .map(|transfer| Transfer { end, ..transfer }),
+            );
             if let Some(next) = queue.front_mut() {
                 next.start = end;
             }
@@ -96,7 +128,8 @@ impl Link {
     }
 
     fn speed(&self, direction: Direction) -> f64 {
-        self.speeds.of(direction, self.queues.iter().all(|queue| !queue.is_empty()))
+        self.speeds
+            .of(direction, self.queues.iter().all(|queue| !queue.is_empty()))
     }
 
     fn flow_until(&mut self, time: f64) {

@@ -57,7 +57,10 @@ impl Machine {
     pub fn new(budget: u64, page_bytes: u64, speeds: Speeds) -> Self {
         Self {
             pager: None,
-            outcome: Outcome { gpu_memory: budget, ..Outcome::default() },
+            outcome: Outcome {
+                gpu_memory: budget,
+                ..Outcome::default()
+            },
             page_bytes,
             host: 0.0,
             pager_thread: 0.0,
@@ -80,8 +83,18 @@ impl Machine {
     }
 
     /// Holds the host until the operation's pages are ready, then queues it.
-    pub fn run(&mut self, operation: Operation<'_>, stream: u64, nanos: u64, observe: Observer<'_>) -> Result<Timing> {
-        let room_at = if self.queued.len() >= QUEUE_DEPTH { self.queued.pop_front() } else { None };
+    pub fn run(
+        &mut self,
+        operation: Operation<'_>,
+        stream: u64,
+        nanos: u64,
+        observe: Observer<'_>,
+    ) -> Result<Timing> {
+        let room_at = if self.queued.len() >= QUEUE_DEPTH {
+            self.queued.pop_front()
+        } else {
+            None
+        };
         self.wait_until((self.host + ISSUE).max(room_at.unwrap_or(0.0)), observe);
         let unhindered = self.end();
         let ticket = self.pager.as_mut().map(|pager| pager.submit(operation));
@@ -96,14 +109,21 @@ impl Machine {
         self.queued.push_back(self.gpu);
         self.stream_ends.insert(stream, self.gpu);
         self.batch.extend(ticket);
-        let sizes = operation.touches.iter().map(|touch| touch.range.end - touch.range.start);
+        let sizes = operation
+            .touches
+            .iter()
+            .map(|touch| touch.range.end - touch.range.start);
         self.batch_bytes += sizes.sum::<u64>();
         if self.batch_bytes >= BATCH_BYTES || self.batch.len() >= BATCH_OPERATIONS {
             self.fence();
         }
         let stall = start - unhindered;
         self.outcome.stall_seconds += stall / 1e9;
-        Ok(Timing { start, end: self.gpu, stall })
+        Ok(Timing {
+            start,
+            end: self.gpu,
+            stall,
+        })
     }
 
     /// The host waits for one stream, or for all.
@@ -120,10 +140,17 @@ impl Machine {
     }
 
     pub fn note_memory(&mut self, time: f64, frames: usize, slots: usize, observe: Observer<'_>) {
-        let (device_bytes, host_bytes) = (frames as u64 * self.page_bytes, slots as u64 * self.page_bytes);
+        let (device_bytes, host_bytes) = (
+            frames as u64 * self.page_bytes,
+            slots as u64 * self.page_bytes,
+        );
         self.outcome.peak_device_bytes = self.outcome.peak_device_bytes.max(device_bytes);
         self.outcome.peak_host_bytes = self.outcome.peak_host_bytes.max(host_bytes);
-        observe(Event::Memory { time: time as u64, device_bytes, host_bytes });
+        observe(Event::Memory {
+            time: time as u64,
+            device_bytes,
+            host_bytes,
+        });
     }
 
     fn bytes_in_slots(&self, operation: Operation<'_>) -> u64 {
@@ -131,20 +158,25 @@ impl Machine {
             return 0;
         }
         let pages = operation.touches.iter().flat_map(|touch| {
-            (touch.range.start & !(self.page_bytes - 1)..touch.range.end).step_by(self.page_bytes as usize)
+            (touch.range.start & !(self.page_bytes - 1)..touch.range.end)
+                .step_by(self.page_bytes as usize)
         });
-        let in_slots: HashSet<_> = pages.filter(|page| self.host_mapped.contains(page)).collect();
+        let in_slots: HashSet<_> = pages
+            .filter(|page| self.host_mapped.contains(page))
+            .collect();
         in_slots.len() as u64 * self.page_bytes
     }
 
     fn fence(&mut self) {
-        self.fenced.extend(self.batch.drain(..).map(|ticket| (self.gpu, ticket)));
+        self.fenced
+            .extend(self.batch.drain(..).map(|ticket| (self.gpu, ticket)));
         self.batch_bytes = 0;
     }
 
     fn wake_pager(&mut self) {
         if self.asleep {
-            self.pager_thread = (self.host + WAKE).min(self.next_pager_step().unwrap_or(f64::INFINITY));
+            self.pager_thread =
+                (self.host + WAKE).min(self.next_pager_step().unwrap_or(f64::INFINITY));
             self.asleep = false;
         }
     }
@@ -156,11 +188,17 @@ impl Machine {
         }
     }
 
-    fn hold_until(&mut self, mut done: impl FnMut(&mut Pager) -> bool, observe: Observer<'_>) -> Result<()> {
+    fn hold_until(
+        &mut self,
+        mut done: impl FnMut(&mut Pager) -> bool,
+        observe: Observer<'_>,
+    ) -> Result<()> {
         while !self.pager.as_mut().is_none_or(&mut done) {
             self.fence();
             let Some(time) = self.next_pager_step() else {
-                bail!("the pager has stopped with an operation still waiting; this is a bug in ulms");
+                bail!(
+                    "the pager has stopped with an operation still waiting; this is a bug in ulms"
+                );
             };
             self.host = self.host.max(time);
             self.step_pager(time, observe);
@@ -172,8 +210,14 @@ impl Machine {
         if !self.asleep {
             return Some(self.pager_thread);
         }
-        let ends = [self.link.next_end().map(|(end, _)| end), self.fenced.front().map(|(end, _)| *end)];
-        ends.into_iter().flatten().reduce(f64::min).map(|end| end.max(self.pager_thread) + WAKE)
+        let ends = [
+            self.link.next_end().map(|(end, _)| end),
+            self.fenced.front().map(|(end, _)| *end),
+        ];
+        ends.into_iter()
+            .flatten()
+            .reduce(f64::min)
+            .map(|end| end.max(self.pager_thread) + WAKE)
     }
 
     /// The pager thread does one thing, starting at `time`.
@@ -191,9 +235,18 @@ impl Machine {
             pager.finish_move(page, true);
         } else if let Some(copy) = self.link.ended.pop_front() {
             let (start, end) = (copy.start as u64, copy.end as u64);
-            observe(Event::Copy { direction: copy.direction, start, end, bytes: copy.bytes });
+            observe(Event::Copy {
+                direction: copy.direction,
+                start,
+                end,
+                bytes: copy.bytes,
+            });
             self.mapping = Some(copy.page);
-            self.pager_thread += if copy.direction == Direction::Out { UNMAP } else { 0.0 };
+            self.pager_thread += if copy.direction == Direction::Out {
+                UNMAP
+            } else {
+                0.0
+            };
         } else if let Some(order) = pager.next_move() {
             let (frames, slots) = (pager.frames_in_use(), pager.slots_in_use());
             self.note_memory(time, frames, slots, observe);
@@ -204,7 +257,11 @@ impl Machine {
     }
 
     fn start_move(&mut self, Move { page, kind, data }: Move) {
-        let unmap_slot = if self.host_mapped.remove(&page) { UNMAP } else { 0.0 };
+        let unmap_slot = if self.host_mapped.remove(&page) {
+            UNMAP
+        } else {
+            0.0
+        };
         let copy_calls = data.runs(self.page_bytes).count() as f64 * COPY_CALL;
         let bytes = data.bytes(self.page_bytes);
         self.pager_thread += match kind {
@@ -216,14 +273,17 @@ impl Machine {
         match kind {
             MoveKind::Fetch => {
                 self.outcome.bytes_in += bytes;
-                self.link.enqueue(self.pager_thread, Direction::In, page, bytes);
+                self.link
+                    .enqueue(self.pager_thread, Direction::In, page, bytes);
             }
             MoveKind::Evict => {
                 self.outcome.bytes_out += bytes;
-                self.link.enqueue(self.pager_thread, Direction::Out, page, bytes);
+                self.link
+                    .enqueue(self.pager_thread, Direction::Out, page, bytes);
             }
             MoveKind::Back | MoveKind::Discard | MoveKind::MapHost => {
-                self.host_mapped.extend((kind == MoveKind::MapHost).then_some(page));
+                self.host_mapped
+                    .extend((kind == MoveKind::MapHost).then_some(page));
                 self.mapping = Some(page);
             }
         }

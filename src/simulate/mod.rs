@@ -37,7 +37,9 @@ pub struct Args {
 pub fn budget(text: &str) -> Result<u64, String> {
     let amount: Amount = text.parse()?;
     if amount.of(0) == 0 {
-        return Err("a trace has no card to take a percentage of: give a size, such as 9GiB".into());
+        return Err(
+            "a trace has no card to take a percentage of: give a size, such as 9GiB".into(),
+        );
     }
     Ok(amount.of(0))
 }
@@ -48,11 +50,26 @@ pub enum Event<'a> {
     Name { kernel: u64, text: &'a str },
     /// The GPU ran an operation, after standing idle for `stall` because its pages were not ready.
     /// `missing` is the largest of its blocks that was not in place: its trace address and size.
-    Operation { work: Work, start: u64, end: u64, stall: u64, missing: Option<(u64, u64)> },
+    Operation {
+        work: Work,
+        start: u64,
+        end: u64,
+        stall: u64,
+        missing: Option<(u64, u64)>,
+    },
     /// The pager copied a page.
-    Copy { direction: Direction, start: u64, end: u64, bytes: u64 },
+    Copy {
+        direction: Direction,
+        start: u64,
+        end: u64,
+        bytes: u64,
+    },
     /// The memory in use changed.
-    Memory { time: u64, device_bytes: u64, host_bytes: u64 },
+    Memory {
+        time: u64,
+        device_bytes: u64,
+        host_bytes: u64,
+    },
     /// A step boundary.
     Step { time: u64 },
 }
@@ -90,13 +107,23 @@ pub struct Outcome {
 }
 
 /// Simulates each budget in one pass over the trace. `observe` gets the events of all of them.
-pub fn replay(trace: &Path, budgets: &[u64], speeds: Speeds, observe: &mut dyn FnMut(Event<'_>)) -> Result<Vec<Outcome>> {
-    let mut programs: Vec<_> = budgets.iter().map(|&budget| Program::new(budget, speeds)).collect();
+pub fn replay(
+    trace: &Path,
+    budgets: &[u64],
+    speeds: Speeds,
+    observe: &mut dyn FnMut(Event<'_>),
+) -> Result<Vec<Outcome>> {
+    let mut programs: Vec<_> = budgets
+        .iter()
+        .map(|&budget| Program::new(budget, speeds))
+        .collect();
     reader::read(trace, |record| {
         if let Record::Name { id, text } = record {
             observe(Event::Name { kernel: id, text });
         }
-        programs.iter_mut().try_for_each(|program| program.apply(record, observe))
+        programs
+            .iter_mut()
+            .try_for_each(|program| program.apply(record, observe))
     })
     .with_context(|| format!("cannot simulate {}", trace.display()))?;
     Ok(programs.into_iter().map(Program::finish).collect())
@@ -130,10 +157,20 @@ fn print_json(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
 
 fn print_table(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
     let mut row = |cells: [&str; 7]| {
-        cells.iter().try_for_each(|cell| write!(out, "{cell:>13}"))?;
+        cells
+            .iter()
+            .try_for_each(|cell| write!(out, "{cell:>13}"))?;
         writeln!(out)
     };
-    row(["GPU memory", "median step", "total", "stalled", "copied in", "copied out", "host memory"])?;
+    row([
+        "GPU memory",
+        "median step",
+        "total",
+        "stalled",
+        "copied in",
+        "copied out",
+        "host memory",
+    ])?;
     for outcome in outcomes {
         let mut steps = outcome.step_seconds.clone();
         steps.sort_by(f64::total_cmp);

@@ -66,20 +66,40 @@ impl Program {
             }
             Record::Drop { address } => {
                 let start = self.translate(address, 0);
-                if let Some(range) = start.and_then(|start| self.tracker.drop_tensor(start.start, &pin())) {
+                if let Some(range) =
+                    start.and_then(|start| self.tracker.drop_tensor(start.start, &pin()))
+                {
                     self.tell_pager(|pager| pager.block_dropped(range));
                 }
             }
-            Record::Launch { id, stream, nanos, addresses } => {
-                addresses.iter().for_each(|&address| self.touch(address, None));
+            Record::Launch {
+                id,
+                stream,
+                nanos,
+                addresses,
+            } => {
+                addresses
+                    .iter()
+                    .for_each(|&address| self.touch(address, None));
                 self.run(Work::Kernel(id), stream, nanos, observe)?;
             }
-            Record::Copy { stream, nanos, bytes, destination, source } => {
+            Record::Copy {
+                stream,
+                nanos,
+                bytes,
+                destination,
+                source,
+            } => {
                 self.touch(destination, Some(bytes));
                 self.touch(source, Some(bytes));
                 self.run(Work::Copy, stream, nanos, observe)?;
             }
-            Record::Fill { stream, nanos, bytes, destination } => {
+            Record::Fill {
+                stream,
+                nanos,
+                bytes,
+                destination,
+            } => {
                 self.touch(destination, Some(bytes));
                 self.run(Work::Fill, stream, nanos, observe)?;
             }
@@ -97,7 +117,10 @@ impl Program {
 
     pub fn finish(self) -> Outcome {
         let total_seconds = self.machine.end() / 1e9;
-        let mut outcome = Outcome { total_seconds, ..self.machine.outcome };
+        let mut outcome = Outcome {
+            total_seconds,
+            ..self.machine.outcome
+        };
         if outcome.step_seconds.is_empty() {
             outcome.step_seconds.push(total_seconds);
         }
@@ -111,7 +134,8 @@ impl Program {
     /// The arena's addresses for a range of the trace, cut at the end of its allocation.
     fn translate(&self, address: u64, bytes: u64) -> Option<Range<u64>> {
         let (start, allocation) = self.allocations.range(..=address).next_back()?;
-        let offset = Some(address - start).filter(|&offset| offset < allocation.bytes && address != 0)?;
+        let offset =
+            Some(address - start).filter(|&offset| offset < allocation.bytes && address != 0)?;
         let start = allocation.placed.start + offset;
         Some(start..start + bytes.min(allocation.bytes - offset))
     }
@@ -122,9 +146,17 @@ impl Program {
             return;
         };
         if let Some(block) = self.tracker.resolve(exact.start, &pin()) {
-            let range = if bytes.is_some() { exact.clone() } else { block.range };
-            self.trace_addresses.push(address - (exact.start - range.start));
-            self.touches.push(Touch { range, dropped: block.kind == Kind::Dropped });
+            let range = if bytes.is_some() {
+                exact.clone()
+            } else {
+                block.range
+            };
+            self.trace_addresses
+                .push(address - (exact.start - range.start));
+            self.touches.push(Touch {
+                range,
+                dropped: block.kind == Kind::Dropped,
+            });
         }
     }
 
@@ -135,10 +167,20 @@ impl Program {
             Work::Fill => u64::MAX - 1,
         };
         let missing = self.largest_missing_block();
-        let operation = Operation { kind, touches: &self.touches, access: Access::Listed };
+        let operation = Operation {
+            kind,
+            touches: &self.touches,
+            access: Access::Listed,
+        };
         let timing = self.machine.run(operation, stream, nanos, observe)?;
         let (start, end, stall) = (timing.start as u64, timing.end as u64, timing.stall as u64);
-        observe(Event::Operation { work, start, end, stall, missing });
+        observe(Event::Operation {
+            work,
+            start,
+            end,
+            stall,
+            missing,
+        });
         self.touches.clear();
         self.trace_addresses.clear();
         Ok(())
@@ -146,9 +188,17 @@ impl Program {
 
     fn largest_missing_block(&self) -> Option<(u64, u64)> {
         let pager = self.machine.pager.as_ref()?;
-        let blocks = self.touches.iter().map(|touch| &touch.range).zip(&self.trace_addresses);
+        let blocks = self
+            .touches
+            .iter()
+            .map(|touch| &touch.range)
+            .zip(&self.trace_addresses);
         blocks
-            .filter(|(range, _)| self.arena.pages_of(range).any(|page| !pager.is_resident(page)))
+            .filter(|(range, _)| {
+                self.arena
+                    .pages_of(range)
+                    .any(|page| !pager.is_resident(page))
+            })
             .map(|(range, &address)| (address, range.end - range.start))
             .max_by_key(|&(_, bytes)| bytes)
     }
@@ -163,7 +213,10 @@ impl Program {
         {
             self.free(start, observe)?;
         }
-        let placed = self.arena.place(bytes).context("the allocations add up to more than the limit of 4 TiB")?;
+        let placed = self
+            .arena
+            .place(bytes)
+            .context("the allocations add up to more than the limit of 4 TiB")?;
         let mut new_pages = Vec::new();
         self.arena.occupy(&placed, |page| new_pages.push(page));
         let page_count = self.arena.occupied_pages().len();
@@ -172,7 +225,8 @@ impl Program {
         }
         let range = placed.start..placed.start + bytes;
         self.tracker.allocate(range.clone(), &pin());
-        self.allocations.insert(address, Allocation { bytes, placed });
+        self.allocations
+            .insert(address, Allocation { bytes, placed });
         let page_bytes = self.page_bytes;
         self.tell_pager(|pager| {
             for page in new_pages {
@@ -190,9 +244,13 @@ impl Program {
         // Work queued so far has no tickets, so it must end before anything moves.
         self.machine.synchronize(None, observe);
         let mut pager = Pager::new(self.page_bytes);
-        let old_pages = self.arena.occupied_pages().filter(|page| new_pages.binary_search(page).is_err());
+        let old_pages = self
+            .arena
+            .occupied_pages()
+            .filter(|page| new_pages.binary_search(page).is_err());
         old_pages.for_each(|page| pager.add_page(page, true));
-        self.tracker.for_each_dropped(ARENA, &pin(), |range| pager.block_dropped(range));
+        self.tracker
+            .for_each_dropped(ARENA, &pin(), |range| pager.block_dropped(range));
         self.machine.pager = Some(pager);
     }
 
@@ -206,7 +264,9 @@ impl Program {
         self.tell_pager(|pager| pager.block_freed(placed.clone()));
         let mut unused = Vec::new();
         self.arena.vacate(&placed, |page| unused.push(page));
-        unused.into_iter().try_for_each(|page| self.machine.remove_page(page, observe))?;
+        unused
+            .into_iter()
+            .try_for_each(|page| self.machine.remove_page(page, observe))?;
         self.arena.release(placed);
         self.resize(observe);
         Ok(())
@@ -220,7 +280,8 @@ impl Program {
             let slack = excess / 4 + ((256 << 20) / self.page_bytes).max(2) as usize;
             pager.set_capacity(self.frames, (excess + slack).max(pager.slots_in_use()));
         } else {
-            self.machine.note_memory(self.machine.end(), pages, 0, observe);
+            self.machine
+                .note_memory(self.machine.end(), pages, 0, observe);
         }
     }
 }

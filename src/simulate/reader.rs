@@ -17,14 +17,22 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 pub fn read(path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Result<()> {
     let mut file = BufReader::new(File::open(path)?);
     let is_gzip = file.fill_buf()?.starts_with(&GZIP_MAGIC);
-    let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    let bytes: Box<dyn Read> = if is_gzip {
+        Box::new(MultiGzDecoder::new(file))
+    } else {
+        Box::new(file)
+    };
     let mut text = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes));
 
     let (mut bytes, mut addresses, mut has_header) = (Vec::new(), Vec::new(), false);
     for number in 1u64.. {
         let at_line = || format!("line {number}");
         bytes.clear();
-        match text.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes) {
+        match text
+            .by_ref()
+            .take(LONGEST_LINE)
+            .read_until(b'\n', &mut bytes)
+        {
             Ok(0) => break,
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 report_cut(number);
@@ -40,11 +48,17 @@ pub fn read(path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Res
             }
             continue;
         }
-        ensure!((bytes.len() as u64) < LONGEST_LINE, "line {number} is longer than 1 MiB");
+        ensure!(
+            (bytes.len() as u64) < LONGEST_LINE,
+            "line {number} is longer than 1 MiB"
+        );
         match Record::parse(&line, &mut addresses) {
             Ok(None) => {}
             Err(_) if !line.ends_with('\n') => report_cut(number),
-            record => record.map_err(Into::into).and_then(|record| record.map_or(Ok(()), &mut visit)).with_context(at_line)?,
+            record => record
+                .map_err(Into::into)
+                .and_then(|record| record.map_or(Ok(()), &mut visit))
+                .with_context(at_line)?,
         }
     }
     if !has_header {

@@ -48,7 +48,8 @@ pub(super) struct Alignment {
 impl Alignment {
     /// The cursor, unless the recent past mostly contradicts it.
     pub fn cursor(&self, history: &History) -> Option<Position> {
-        self.cursor.filter(|&cursor| cursor >= history.oldest() && self.disagreements.count_ones() < 24)
+        self.cursor
+            .filter(|&cursor| cursor >= history.oldest() && self.disagreements.count_ones() < 24)
     }
 
     /// What a block of this size is expected to measure this time round.
@@ -58,8 +59,12 @@ impl Alignment {
 
     pub fn catch_up(&mut self, history: &mut History) {
         for at in (self.aligned + 1).max(history.oldest())..=history.now() {
-            let followed = self.cursor.and_then(|cursor| self.follow(history, at, cursor));
-            self.cursor = followed.or(self.cursor).filter(|&cursor| cursor >= history.oldest());
+            let followed = self
+                .cursor
+                .and_then(|cursor| self.follow(history, at, cursor));
+            self.cursor = followed
+                .or(self.cursor)
+                .filter(|&cursor| cursor >= history.oldest());
             self.pair(history, at, followed);
             let agrees = followed.is_some_and(|then| compare(history, at, then) == ALIKE);
             self.disagreements = self.disagreements << 1 | u32::from(!agrees);
@@ -85,9 +90,11 @@ impl Alignment {
                 continue;
             }
             let same_kernel = history.kind(then) == history.kind(at);
-            let support = 3 * usize::from(same_kernel) + 2 * votes.iter().filter(|&&vote| vote == then).count();
+            let support = 3 * usize::from(same_kernel)
+                + 2 * votes.iter().filter(|&&vote| vote == then).count();
             // One block's word is too little for a leap: arguments hold stale pointers.
-            let is_credible = support > 2 || (support > 0 && (expected..=expected + LOOKAHEAD).contains(&then));
+            let is_credible =
+                support > 2 || (support > 0 && (expected..=expected + LOOKAHEAD).contains(&then));
             let score = 2 * support + 3 * usize::from(then == expected);
             if is_credible && score > best.0 {
                 best = (score, Some(then));
@@ -99,16 +106,23 @@ impl Alignment {
     fn relocate(&mut self, history: &mut History, at: Position) {
         self.candidates.clear();
         for id in history.uses_of(at).take(VOTERS) {
-            let earlier = history.earlier(id).skip(1).take(CANDIDATES_PER_BLOCK).map(|id| history[id].at);
+            let earlier = history
+                .earlier(id)
+                .skip(1)
+                .take(CANDIDATES_PER_BLOCK)
+                .map(|id| history[id].at);
             let earlier = earlier.inspect(|_| self.credit -= 1);
-            self.candidates.extend(earlier.filter(|&then| compare(history, at, then) == ALIKE));
+            self.candidates
+                .extend(earlier.filter(|&then| compare(history, at, then) == ALIKE));
         }
         self.candidates.sort_unstable_by(|a, b| b.cmp(a));
         self.candidates.dedup();
         if self.candidates.is_empty() {
             return;
         }
-        let present = self.cursor.map_or(0, |cursor| common_past(history, at, cursor, &mut self.credit).0);
+        let present = self.cursor.map_or(0, |cursor| {
+            common_past(history, at, cursor, &mut self.credit).0
+        });
         let mut best = (present + MARGIN - 1, 0, None);
         for &then in &self.candidates {
             let (score, length) = common_past(history, at, then, &mut self.credit);
@@ -145,16 +159,34 @@ impl Alignment {
         self.taken.clear();
         self.taken.resize(count + other_count, false);
         let (paired, taken) = self.taken.split_at_mut(count);
-        for evidence in [Evidence::Identity, Evidence::Twins, Evidence::Size, Evidence::Order] {
+        for evidence in [
+            Evidence::Identity,
+            Evidence::Twins,
+            Evidence::Size,
+            Evidence::Order,
+        ] {
             for (index, id) in uses.clone().enumerate() {
                 if paired[index] {
                     continue;
                 }
-                let nearby = if evidence == Evidence::Order { 0 } else { index.min(other_count) };
+                let nearby = if evidence == Evidence::Order {
+                    0
+                } else {
+                    index.min(other_count)
+                };
                 let found = (nearby..other_count)
                     .chain((0..nearby).rev())
-                    .take(2 * VOTERS + if evidence == Evidence::Order { index } else { 0 })
-                    .find(|&other| !taken[other] && evidence.holds(history, id, others.start + other as u64));
+                    .take(
+                        2 * VOTERS
+                            + if evidence == Evidence::Order {
+                                index
+                            } else {
+                                0
+                            },
+                    )
+                    .find(|&other| {
+                        !taken[other] && evidence.holds(history, id, others.start + other as u64)
+                    });
                 if let Some(other) = found {
                     (paired[index], taken[other]) = (true, true);
                     let twin = others.start + other as u64;
@@ -188,10 +220,13 @@ impl Evidence {
         };
         match self {
             Self::Identity => used.is_same_block(candidate),
-            Self::Twins => history.twin(id).is_some_and(|twin| history[twin].is_same_block(candidate)),
+            Self::Twins => history
+                .twin(id)
+                .is_some_and(|twin| history[twin].is_same_block(candidate)),
             Self::Size => used.bytes == candidate.bytes && similar_age(),
             Self::Order => {
-                used.bytes.max(candidate.bytes) / 64 <= used.bytes.min(candidate.bytes) && similar_age()
+                used.bytes.max(candidate.bytes) / 64 <= used.bytes.min(candidate.bytes)
+                    && similar_age()
             }
         }
     }
@@ -202,7 +237,10 @@ fn compare(history: &History, at: Position, then: Position) -> i64 {
     let others = history.uses_of(then);
     let is_missing = |id: UseId| {
         history[id].born() < then
-            && !others.clone().take(2 * VOTERS).any(|other| history[other].is_same_block(&history[id]))
+            && !others
+                .clone()
+                .take(2 * VOTERS)
+                .any(|other| history[other].is_same_block(&history[id]))
     };
     if history.kind(at) != history.kind(then) {
         OTHER_KERNEL

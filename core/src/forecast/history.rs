@@ -93,12 +93,17 @@ impl History {
 
     pub fn uses_of(&self, at: Position) -> Range<UseId> {
         let index = (at - self.oldest()) as usize;
-        let end = self.operations.get(index + 1).map_or(self.use_ids().end, |next| next.first_use);
+        let end = self
+            .operations
+            .get(index + 1)
+            .map_or(self.use_ids().end, |next| next.first_use);
         self.operations[index].first_use..end
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = (Range<u64>, UseId)> {
-        self.blocks.iter().map(|(&(start, end), &last)| (start..end, last))
+        self.blocks
+            .iter()
+            .map(|(&(start, end), &last)| (start..end, last))
     }
 
     pub fn previous(&self, id: UseId) -> Option<UseId> {
@@ -135,7 +140,11 @@ impl History {
         let first_use = self.use_ids().end;
         self.operations.push_back(Operation { kind, first_use });
         let at = self.now();
-        for block in blocks.into_iter().filter(|block| !block.is_empty()).take(USES_PER_OPERATION) {
+        for block in blocks
+            .into_iter()
+            .filter(|block| !block.is_empty())
+            .take(USES_PER_OPERATION)
+        {
             let id = self.use_ids().end;
             let last = self.blocks.entry((block.start, block.end)).or_insert(id);
             if (first_use..id).contains(last) {
@@ -149,7 +158,17 @@ impl History {
                 age = u32::try_from(at - before.born()).unwrap_or(u32::MAX);
             }
             let (start, bytes) = (block.start, block.end - block.start);
-            self.uses.push_back(Use { at, start, bytes, age, previous: link, next: 0, dies_after: 0, twin: 0, lag: 0 });
+            self.uses.push_back(Use {
+                at,
+                start,
+                bytes,
+                age,
+                previous: link,
+                next: 0,
+                dies_after: 0,
+                twin: 0,
+                lag: 0,
+            });
         }
     }
 

@@ -108,7 +108,9 @@ impl Forecast {
         outlook.spans.clear();
         let first_ahead = cursor.map(|cursor| history.uses_of(cursor).end);
         if let (Some(cursor), Some(first)) = (cursor, first_ahead) {
-            outlook.spans.extend((first..history.use_ids().end).map(|id| self.span(id, cursor)));
+            outlook
+                .spans
+                .extend((first..history.use_ids().end).map(|id| self.span(id, cursor)));
         }
         for (range, last) in history.blocks() {
             let known = cursor
@@ -126,12 +128,19 @@ impl Forecast {
     fn span(&self, id: UseId, cursor: Position) -> Span {
         let (history, used) = (&self.history, &self.history[id]);
         let period = history.now() - cursor;
-        let end = history.next(id).map(|next| history[next].at).or(used.death());
+        let end = history
+            .next(id)
+            .map(|next| history[next].at)
+            .or(used.death());
         let is_transient = used.at - used.born() < period;
         Span {
             start: used.at - cursor,
             end: end.map_or(period + 1, |end| end - cursor),
-            bytes: if is_transient { self.alignment.scaled(used.bytes) } else { used.bytes },
+            bytes: if is_transient {
+                self.alignment.scaled(used.bytes)
+            } else {
+                used.bytes
+            },
             is_first: used.born() == used.at,
             is_last: used.death().is_some(),
         }
@@ -143,7 +152,10 @@ impl Forecast {
         if history[last].born() > cursor {
             return None;
         }
-        let ahead = history.earlier(last).map(|id| history[id].at).take_while(|&at| at > cursor);
+        let ahead = history
+            .earlier(last)
+            .map(|id| history[id].at)
+            .take_while(|&at| at > cursor);
         ahead.last().map(|at| Fate::Used(at - cursor))
     }
 
@@ -153,7 +165,9 @@ impl Forecast {
         // Where the present would be, had nothing been added or skipped since the twins were paired.
         let steady = history.now() - history[last].lag();
         let tolerance = 64 + (history.now() - history[last].at) / 4;
-        let present = cursor.filter(|cursor| cursor.abs_diff(steady) <= tolerance).unwrap_or(steady);
+        let present = cursor
+            .filter(|cursor| cursor.abs_diff(steady) <= tolerance)
+            .unwrap_or(steady);
         let mut latest = twin;
         for id in history.later(twin) {
             if history[id].at > present {
@@ -161,6 +175,9 @@ impl Forecast {
             }
             latest = id;
         }
-        history[latest].death().filter(|&death| death > present).map(|death| Fate::Dies(death - present))
+        history[latest]
+            .death()
+            .filter(|&death| death > present)
+            .map(|death| Fate::Dies(death - present))
     }
 }

@@ -177,7 +177,8 @@ impl Pager {
     /// ticket waits for.
     fn room(&self) -> isize {
         let vacant = self.pages.list_len(List::Spare) + self.pages.list_len(List::Draining);
-        self.free_frames() + (vacant + self.pages.tally().leaving) as isize - self.service.frames_wanted() as isize
+        self.free_frames() + (vacant + self.pages.tally().leaving) as isize
+            - self.service.frames_wanted() as isize
     }
 
     fn has_free_slot(&self) -> bool {
@@ -259,7 +260,11 @@ impl Pager {
     /// Brings in some page that has no frame; a dead one only if `dead_too`.
     fn restore_any_page(&mut self, dead_too: bool) -> Choice {
         let tally = self.pages.tally();
-        let missing = if dead_too { self.pages.len() - tally.frames } else { tally.live - tally.live_frames };
+        let missing = if dead_too {
+            self.pages.len() - tally.frames
+        } else {
+            tally.live - tally.live_frames
+        };
         if missing == 0 || !self.can_fetch() {
             return None;
         }
@@ -276,7 +281,11 @@ impl Pager {
             return Some((id, arrival(&self.pages[id])));
         }
         let is_dead = |&id: &PageId| !self.pages[id].is_live() && !self.is_busy(&self.pages[id]);
-        let donor = self.pages.list(List::Spare).find(is_dead).filter(|_| self.pages.tally().leaving == 0);
+        let donor = self
+            .pages
+            .list(List::Spare)
+            .find(is_dead)
+            .filter(|_| self.pages.tally().leaving == 0);
         donor.map(|id| (id, MoveKind::Discard))
     }
 
@@ -330,7 +339,8 @@ impl Pager {
         }
         let id = self.next_to_prefetch(self.room())?;
         let choice = self.bring_in(id)?;
-        self.pages.mark(id, |page| page.fetched_ahead = choice.0 == id);
+        self.pages
+            .mark(id, |page| page.fetched_ahead = choice.0 == id);
         Some(choice)
     }
 }

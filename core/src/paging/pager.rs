@@ -214,8 +214,7 @@ impl Pager {
                 };
                 let sectors = geometry.overlapped(number, &touch.range);
                 self.pages.mark(id, |page| {
-                    page.dead &= !sectors;
-                    page.doomed &= !sectors;
+                    page.revive(sectors);
                     if page.touched_at != clock {
                         page.touched_at = clock;
                         page.index_in_ticket = entry.pages.len() as u32;
@@ -228,7 +227,10 @@ impl Pager {
             }
         }
         self.plan.count_touches(entry.pages.len());
-        self.forecast.record(operation.kind, operation.touches.iter().map(|touch| touch.range.clone()));
+        self.forecast.record(
+            operation.kind,
+            operation.touches.iter().map(|touch| touch.range.clone()),
+        );
         if self.pages.tally().live > self.frames {
             self.crowded_at = clock;
         }
@@ -320,7 +322,7 @@ impl Pager {
         for number in self.geometry.numbers(range) {
             if let Some(id) = self.pages.find(number) {
                 let sectors = self.geometry.overlapped(number, range);
-                self.pages.mark(id, |page| page.dead &= !sectors);
+                self.pages.mark(id, |page| page.revive(sectors));
             }
         }
     }

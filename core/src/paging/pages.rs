@@ -87,6 +87,11 @@ impl Page {
         self.place != Place::Removed && self.dead != u64::MAX
     }
 
+    pub fn revive(&mut self, sectors: u64) {
+        self.dead &= !sectors;
+        self.doomed &= !sectors;
+    }
+
     pub fn bury_doomed(&mut self) {
         if self.waiters == 0 {
             self.data &= !core::mem::take(&mut self.doomed);
@@ -245,9 +250,11 @@ impl Pages {
         let had_live_frame = was_live && page.place == Place::Frame;
         change(page);
         let has_live_frame = page.is_live() && page.place == Place::Frame;
-        self.tally.live_frames = self.tally.live_frames + usize::from(has_live_frame) - usize::from(had_live_frame);
+        self.tally.live_frames =
+            self.tally.live_frames + usize::from(has_live_frame) - usize::from(had_live_frame);
         page.fetched_ahead &= page.data != 0;
-        self.tally.fetched_ahead = self.tally.fetched_ahead + usize::from(page.fetched_ahead) - usize::from(was_ahead);
+        self.tally.fetched_ahead =
+            self.tally.fetched_ahead + usize::from(page.fetched_ahead) - usize::from(was_ahead);
         self.tally.live = self.tally.live + usize::from(page.is_live()) - usize::from(was_live);
         if !page.queued_for_exposure && (!page.exposed || page.data | page.dead != u64::MAX) {
             page.queued_for_exposure = true;
@@ -279,7 +286,6 @@ impl Pages {
                 self.mark(id, |page| {
                     page.exposed = true;
                     page.data |= !page.dead;
-                    page.doomed &= page.dead;
                 });
             }
             self.table[id as usize].queued_for_exposure = false;

@@ -63,8 +63,11 @@ impl Plan {
         let at = |distance: u64| (distance as usize).min(self.growth.len() - 1);
         let now = at(clock - self.made_at);
         let (cached_clock, cached_distance, cached) = self.headroom;
-        let (from, known) =
-            if cached_clock == clock && cached_distance <= distance { (at(cached_distance).max(now), cached) } else { (now, 0) };
+        let (from, known) = if cached_clock == clock && cached_distance <= distance {
+            (at(cached_distance).max(now), cached)
+        } else {
+            (now, 0)
+        };
         let peak = self.growth[from..=at(distance).max(from)].iter().max();
         let headroom = peak.map_or(0, |peak| peak - self.growth[now]).max(known);
         self.headroom = (clock, distance, headroom);
@@ -126,7 +129,11 @@ impl Plan {
             if span.is_first {
                 self.growth[span.start as usize] += bytes;
             }
-            if let Some(change) = self.growth.get_mut(span.end as usize).filter(|_| span.is_last) {
+            if let Some(change) = self
+                .growth
+                .get_mut(span.end as usize)
+                .filter(|_| span.is_last)
+            {
                 *change -= bytes;
             }
         }
@@ -149,7 +156,9 @@ fn merge(a: Fate, b: Fate) -> Fate {
     match (a, b) {
         (Fate::Dies(x), Fate::Dies(y)) => Fate::Dies(x.max(y)),
         (Fate::Dies(_), other) | (other, Fate::Dies(_)) => other,
-        (Fate::Used(x), Fate::Unknown(y)) | (Fate::Unknown(y), Fate::Used(x)) => Fate::Used(x.min(y)),
+        (Fate::Used(x), Fate::Unknown(y)) | (Fate::Unknown(y), Fate::Used(x)) => {
+            Fate::Used(x.min(y))
+        }
         _ if a.distance() <= b.distance() => a,
         _ => b,
     }
@@ -162,7 +171,10 @@ fn wants_frame(page: &Page) -> bool {
 impl Pager {
     pub(super) fn refresh_plan(&mut self) {
         let plan = &self.plan;
-        if !plan.valid || plan.touches > (self.frames / PLANS_PER_TURNOVER).max(plan.cost / PLAN_WORK_PER_TOUCH) {
+        if !plan.valid
+            || plan.touches
+                > (self.frames / PLANS_PER_TURNOVER).max(plan.cost / PLAN_WORK_PER_TOUCH)
+        {
             self.make_plan();
         }
     }
@@ -175,7 +187,11 @@ impl Pager {
         let (mut block_bytes, mut pages) = (1.0, 0u64);
         for (range, fate) in &plan.outlook.blocks {
             block_bytes += (range.end - range.start) as f64;
-            for id in self.geometry.numbers(range).filter_map(|number| self.pages.find(number)) {
+            for id in self
+                .geometry
+                .numbers(range)
+                .filter_map(|number| self.pages.find(number))
+            {
                 let known = &mut plan.fates[id as usize];
                 pages += u64::from(known.is_none());
                 *known = Some(known.map_or(*fate, |known| merge(known, *fate)));
@@ -196,21 +212,32 @@ impl Pager {
         plan.victims.clear();
         plan.fetches.clear();
         let mut in_use = 0;
-        for (id, page) in self.pages.iter().filter(|(_, page)| page.place != Place::Removed && !page.is_vacant()) {
+        for (id, page) in self
+            .pages
+            .iter()
+            .filter(|(_, page)| page.place != Place::Removed && !page.is_vacant())
+        {
             in_use += 1;
-            let fate = plan.fates[id as usize].unwrap_or_else(|| plan.outlook.guess(self.clock - page.touched_at));
+            let fate = plan.fates[id as usize]
+                .unwrap_or_else(|| plan.outlook.guess(self.clock - page.touched_at));
             if wants_frame(page) {
                 plan.victims.push_back((fate.distance(), id));
             } else if let Fate::Used(distance) = fate {
                 plan.fetches.push_back((distance, id));
             }
         }
-        plan.victims.make_contiguous().sort_unstable_by_key(|&(distance, id)| (u64::MAX - distance, id));
+        plan.victims
+            .make_contiguous()
+            .sort_unstable_by_key(|&(distance, id)| (u64::MAX - distance, id));
         plan.fetches.make_contiguous().sort_unstable();
 
         let peak = in_use * page_bytes + plan.growth.iter().max().unwrap_or(&0);
         let frames = self.frames.saturating_sub(self.pages.tally().fixed_frames);
-        plan.reserve = if peak > self.frames as i64 * page_bytes { frames * RESERVE_PER_MILLE / 1000 } else { 0 };
+        plan.reserve = if peak > self.frames as i64 * page_bytes {
+            frames * RESERVE_PER_MILLE / 1000
+        } else {
+            0
+        };
         // Pages fetched ahead are what the reserve is for.
         let mut excused = 0;
         let mut victims = core::mem::take(&mut plan.victims);
@@ -223,8 +250,16 @@ impl Pager {
         victims.make_contiguous().reverse();
         plan.victims = victims;
         let occupied = plan.victims.len() as i64 * page_bytes;
-        let horizon = plan.sweep(occupied, (frames - plan.reserve) as i64 * page_bytes, page_bytes, inflation);
-        plan.fetches.truncate(plan.fetches.partition_point(|&(distance, _)| distance < horizon));
+        let horizon = plan.sweep(
+            occupied,
+            (frames - plan.reserve) as i64 * page_bytes,
+            page_bytes,
+            inflation,
+        );
+        plan.fetches.truncate(
+            plan.fetches
+                .partition_point(|&(distance, _)| distance < horizon),
+        );
     }
 
     /// An idle page that should give up its frame now, given `room`: the frames that are free or
@@ -255,7 +290,6 @@ impl Pager {
             } else if self.is_busy(page) {
                 (index, busy) = (index + 1, busy + 1);
             } else {
-                
                 return Some(id);
             }
         }
@@ -265,21 +299,26 @@ impl Pager {
     /// The last resort: a page that was fetched ahead.
     fn any_victim(&self) -> Option<PageId> {
         let is_idle = |page: &Page| page.fetched_ahead && !page.claimed && !self.is_busy(page);
-        self.pages.iter().find(|(_, page)| is_idle(page) && wants_frame(page)).map(|(id, _)| id)
+        self.pages
+            .iter()
+            .find(|(_, page)| is_idle(page) && wants_frame(page))
+            .map(|(id, _)| id)
     }
 
     /// The page to fetch next, if `room` frames are enough for it and for what is needed sooner.
     pub(super) fn next_to_prefetch(&mut self, room: isize) -> Option<PageId> {
         while let Some(&(distance, id)) = self.plan.fetches.front().filter(|_| room > 0) {
             let page = &self.pages[id];
-            let is_wanted = page.data != 0 && !page.keeps_frame() && !page.is_fixed() && !page.claimed;
+            let is_wanted =
+                page.data != 0 && !page.keeps_frame() && !page.is_fixed() && !page.claimed;
             if !is_wanted || page.touched_at > self.plan.made_at {
                 self.plan.fetches.pop_front();
             } else if self.is_busy(page) {
                 return None;
             } else {
                 let page_bytes = self.geometry.page_bytes() as i64;
-                return (self.plan.headroom(self.clock, distance) < room as i64 * page_bytes).then_some(id);
+                return (self.plan.headroom(self.clock, distance) < room as i64 * page_bytes)
+                    .then_some(id);
             }
         }
         None

@@ -1,0 +1,5 @@
+//! Fuzzes the pager against a plain model.
+
+#![cfg_attr(fuzzing, no_main)]
+
+ulms_fuzz::target!(ulms_fuzz::pager::check);

@@ -1,0 +1,130 @@
+//! A model of the engine's side: pages with real bytes, which checks each move before making it.
+
+use std::collections::BTreeMap;
+
+use ulms_core::paging::{Move, MoveKind};
+
+pub const PAGE: u64 = 128;
+/// What uninitialised memory reads as. No operation writes it.
+const GARBAGE: u32 = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Nowhere,
+    Frame,
+    Slot,
+    MappedSlot,
+}
+
+pub struct Page {
+    pub place: Place,
+    pub moving: Option<Move>,
+    /// Each byte holds the number of the operation that wrote it.
+    bytes: [u32; PAGE as usize],
+}
+
+#[derive(Default)]
+pub struct Memory {
+    pub pages: BTreeMap<u64, Page>,
+    pub frames: usize,
+    pub slots: usize,
+}
+
+impl Memory {
+    pub fn add(&mut self, address: u64, place: Place) {
+        self.pages.insert(
+            address,
+            Page {
+                place,
+                moving: None,
+                bytes: [GARBAGE; PAGE as usize],
+            },
+        );
+    }
+
+    pub fn frames_in_use(&self) -> usize {
+        self.count(|place, kind| {
+            place == Place::Frame || matches!(kind, Some(MoveKind::Back | MoveKind::Fetch))
+        })
+    }
+
+    pub fn slots_in_use(&self) -> usize {
+        self.count(|place, kind| {
+            matches!(place, Place::Slot | Place::MappedSlot)
+                || matches!(kind, Some(MoveKind::Evict | MoveKind::MapHost))
+        })
+    }
+
+    pub fn moving(&self) -> Vec<u64> {
+        self.pages
+            .iter()
+            .filter(|(_, page)| page.moving.is_some())
+            .map(|(&address, _)| address)
+            .collect()
+    }
+
+    /// A byte as a kernel sees it. Panics if its page is unmapped or moving.
+    pub fn byte(&mut self, address: u64) -> &mut u32 {
+        let page = self
+            .pages
+            .get_mut(&(address / PAGE * PAGE))
+            .expect("the page exists");
+        assert!(
+            matches!(page.place, Place::Frame | Place::MappedSlot),
+            "{address} is unmapped"
+        );
+        assert_eq!(page.moving, None, "{address} is moving");
+        &mut page.bytes[(address % PAGE) as usize]
+    }
+
+    pub fn start(&mut self, order: Move) {
+        let (frames, slots) = (self.frames_in_use(), self.slots_in_use());
+        let page = self.pages.get_mut(&order.page).expect("the page exists");
+        assert_eq!(page.moving, None);
+        let is_valid = match (order.kind, page.place) {
+            (MoveKind::Back, Place::Nowhere) => frames < self.frames,
+            (MoveKind::Fetch, Place::Slot | Place::MappedSlot) => frames < self.frames,
+            (MoveKind::Evict, Place::Frame) => slots < self.slots && order.data.0 != 0,
+            (MoveKind::Discard, place) => place != Place::Nowhere && order.data.0 == 0,
+            (MoveKind::MapHost, Place::Nowhere) => slots < self.slots,
+            (MoveKind::MapHost, Place::Slot) => true,
+            _ => false,
+        };
+        assert!(
+            is_valid,
+            "{order:?} from {:?} with {frames} frames and {slots} slots in use",
+            page.place
+        );
+        page.moving = Some(order);
+    }
+
+    pub fn finish(&mut self, address: u64, succeeded: bool) {
+        let page = self.pages.get_mut(&address).expect("the page exists");
+        let Some(order) = page.moving.take().filter(|_| succeeded) else {
+            return;
+        };
+        if order.kind != MoveKind::MapHost {
+            let before = std::mem::replace(&mut page.bytes, [GARBAGE; PAGE as usize]);
+            for run in order
+                .data
+                .runs(PAGE)
+                .map(|run| run.start as usize..run.end as usize)
+            {
+                page.bytes[run.clone()].copy_from_slice(&before[run]);
+            }
+        }
+        page.place = match order.kind {
+            MoveKind::Back | MoveKind::Fetch => Place::Frame,
+            MoveKind::Evict => Place::Slot,
+            MoveKind::Discard => Place::Nowhere,
+            MoveKind::MapHost => Place::MappedSlot,
+        };
+    }
+
+    fn count(&self, counts: impl Fn(Place, Option<MoveKind>) -> bool) -> usize {
+        self.pages
+            .values()
+            .filter(|page| counts(page.place, page.moving.map(|order| order.kind)))
+            .count()
+    }
+}
