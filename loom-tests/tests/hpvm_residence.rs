@@ -130,17 +130,22 @@ fn a_request_that_races_an_untrack_leaves_no_stale_hint() {
     });
 }
 
+/// The other thread does not read the hint: after such a read, loom forgets the order of the first
+/// thread's own stores, and lets it read one that it has itself overwritten.
 #[test]
 fn objects_that_share_a_hint_keep_their_own_data() {
     explore(3, || {
-        let story = |object: &Object| {
-            object.request();
-            object.add_on_device(4);
-            assert_eq!((object.request(), object.transfers()), (Some(4), 2));
-        };
         let (first, second) = (Object::new(8), Object::new(16));
-        let other = spawn(&second, story);
-        story(&first);
+        first.request();
+        let other = spawn(&second, |object| {
+            let mut held = object.residence.hold().unwrap();
+            held.bring_to_host(|_| Err(())).unwrap();
+            drop(held);
+            object.add_on_device(9);
+        });
+        first.add_on_device(4);
+        assert_eq!((first.request(), first.transfers()), (Some(4), 2));
         other.join().unwrap();
+        assert_eq!((second.request(), second.transfers()), (Some(9), 2));
     });
 }

@@ -67,7 +67,7 @@ impl<C> Residence<C> {
     fn withdraw_hint(&self) {
         // Relaxed: nothing is published, and a request that the program orders after this call
         // cannot read an older value.
-        let _ = (self.hint.0).compare_exchange(self.address, 0, Relaxed, Relaxed);
+        self.hint.0.store(0, Relaxed);
     }
 }
 

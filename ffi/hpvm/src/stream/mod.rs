@@ -102,7 +102,9 @@ pub fn wait(handle: *mut c_void) -> Result {
         return Ok(());
     }
     let mut keeping = lock(&KEEPING_RESULTS);
-    keeping.push_front(handle.addr());
+    if !keeping.contains(&handle.addr()) {
+        keeping.push_front(handle.addr());
+    }
     if let Some(&oldest) = keeping.get(GRAPHS_KEEPING_RESULTS) {
         keeping.pop_back();
         release(std::ptr::without_provenance_mut(oldest));

@@ -1,0 +1,4 @@
+//! Sequences of HPVM runtime calls, against plain models.
+#![cfg_attr(fuzzing, no_main)]
+
+ulms_fuzz::target!(ulms_fuzz::hpvm::check);
