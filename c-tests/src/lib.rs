@@ -1,5 +1,7 @@
 //! Builds C programs and the workspace's shared libraries for tests. Every failure is a panic.
 
 mod build;
+mod run;
 
 pub use build::{CProgram, repository, shared_library, shared_library_with_feature};
+pub use run::{Finished, Run, cuda_program, preload_library, simulated_driver};

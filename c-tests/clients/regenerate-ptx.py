@@ -1,0 +1,26 @@
+#!/usr/bin/env python3
+"""Compiles kernels.cu to kernels.ptx. Needs `pip install nvidia-cuda-nvrtc-cu12==12.4.127`, and no GPU."""
+
+import ctypes
+import sys
+from importlib.metadata import distribution
+from pathlib import Path
+
+source = Path(__file__).with_name("kernels.cu")
+library = distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
+nvrtc = ctypes.CDLL(str(library))
+program = ctypes.c_void_p()
+
+
+def output(kind: str) -> bytes:
+    size = ctypes.c_size_t()
+    getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+    text = ctypes.create_string_buffer(size.value)
+    getattr(nvrtc, f"nvrtcGet{kind}")(program, text)
+    return text.value
+
+
+nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
+if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(b"--gpu-architecture=compute_75")):
+    sys.exit(output("ProgramLog").decode())
+source.with_suffix(".ptx").write_bytes(output("PTX"))
