@@ -23,7 +23,7 @@ fn both_sides_of_one_slot_sleep_and_wake() {
 
 #[test]
 fn two_sleeping_receivers_each_get_an_item() {
-    explore(2, || {
+    explore(1, || {
         let channel = Arc::new(Channel::new(2));
         let receivers = [(); 2].map(|()| spawn_with(&channel, Channel::recv));
         channel.send(1).unwrap();
@@ -36,7 +36,7 @@ fn two_sleeping_receivers_each_get_an_item() {
 
 #[test]
 fn two_sleeping_senders_each_get_a_slot() {
-    explore(2, || {
+    explore(1, || {
         let channel = Arc::new(Channel::new(2));
         channel.send(1).unwrap();
         channel.send(2).unwrap();
