@@ -12,6 +12,8 @@ pub mod block_map;
 pub mod epoch;
 pub mod forecast;
 pub mod gate;
+pub mod hints;
+pub mod prefetch;
 pub mod small_list;
 pub mod tables;
 pub mod tracker;

@@ -30,6 +30,12 @@ pub enum Record<'a> {
     Tensor { address: u64, bytes: u64 },
     /// The release of such a block.
     Drop { address: u64 },
+    /// The framework says that it is about to use a block.
+    Activate { address: u64, bytes: u64 },
+    /// It has finished with the block for now.
+    Deactivate { address: u64, bytes: u64 },
+    /// A call of cuBLAS or cuDNN, before the work that it queues.
+    Call { function: &'a str },
     /// A kernel's name, before its first launch.
     Name { id: u64, text: &'a str },
     /// A kernel, its GPU time, and the words of its arguments that point into allocations.
@@ -177,6 +183,15 @@ impl<'a> Record<'a> {
             Self::Sync {
                 stream: fields.decimal("stream")?,
             }
+        } else if is("activate") {
+            let (address, bytes) = fields.block()?;
+            Self::Activate { address, bytes }
+        } else if is("deactivate") {
+            let (address, bytes) = fields.block()?;
+            Self::Deactivate { address, bytes }
+        } else if is("call") {
+            let function = fields.word().ok_or(ParseError::Missing("function"))?;
+            Self::Call { function }
         } else if is("step") {
             Self::Step
         } else {
@@ -193,6 +208,9 @@ impl fmt::Display for Record<'_> {
             Self::Free { address } => write!(f, "free {address:x}"),
             Self::Tensor { address, bytes } => write!(f, "tensor {address:x} {bytes}"),
             Self::Drop { address } => write!(f, "drop {address:x}"),
+            Self::Activate { address, bytes } => write!(f, "activate {address:x} {bytes}"),
+            Self::Deactivate { address, bytes } => write!(f, "deactivate {address:x} {bytes}"),
+            Self::Call { function } => write!(f, "call {function}"),
             Self::Name { id, text } => {
                 write!(f, "name {id} ")?;
                 // A line end in a name would start another record.
@@ -312,6 +330,9 @@ mod tests {
             "free 7f00",
             "tensor 7f00 512",
             "drop 7f00",
+            "activate 7f00 512",
+            "deactivate 7f00 512",
+            "call cublasSgemm_v2",
             "name 3 void add<float>(float *)",
             "launch 3 0 1200",
             "launch 3 1 1200 7f00 7f80",

@@ -9,7 +9,7 @@ use crate::{
     block_map::{self, BlockMap, Insertion, Order},
     epoch::Guard,
     sync::atomic::{
-        AtomicBool, AtomicU8,
+        AtomicBool, AtomicU64,
         Ordering::{Relaxed, SeqCst},
         fence,
     },
@@ -40,30 +40,35 @@ pub enum Kind {
     Untracked,
 }
 
-/// A tensor block's state. Every access is Relaxed, because the state publishes nothing else:
-/// the program orders its own calls on one tensor, and `settle`'s fence orders the rest.
-struct State(AtomicU8);
+/// A tensor block's phase in the low two bits, and above them the time of its last change. Every
+/// access is Relaxed, because the word publishes nothing else: the program orders its own calls on
+/// one tensor, and `settle`'s fence orders the rest.
+struct State(AtomicU64);
 
-const LIVE: u8 = 0;
-const DROPPED: u8 = 1;
+const PHASE: u64 = 0b11;
+const TIME_SHIFT: u32 = 2;
+const LIVE: u64 = 0;
+const DROPPED: u64 = 1;
 /// A remainder that has not yet been checked against racing tensors. Readers skip it.
-const PENDING: u8 = 2;
+const PENDING: u64 = 2;
 /// On its way out of the map, for good. Readers skip it.
-const TAKEN: u8 = 3;
+const TAKEN: u64 = 3;
 
 impl State {
-    fn new(state: u8) -> Self {
-        Self(AtomicU8::new(state))
+    fn new(phase: u64) -> Self {
+        Self(AtomicU64::new(phase))
     }
 
     #[inline]
-    fn get(&self) -> u8 {
-        self.0.load(Relaxed)
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed) & PHASE
     }
 
     #[inline]
-    fn change(&self, from: u8, to: u8) -> bool {
-        self.0.compare_exchange(from, to, Relaxed, Relaxed).is_ok()
+    fn change(&self, from: u64, to: u64) -> bool {
+        (self.0)
+            .fetch_update(Relaxed, Relaxed, |old| (old & PHASE == from).then_some(to))
+            .is_ok()
     }
 
     #[inline]
@@ -73,6 +78,11 @@ impl State {
             DROPPED => Some(Kind::Dropped),
             _ => None,
         }
+    }
+
+    fn was_dropped_by(&self, time: u64) -> bool {
+        let word = self.0.load(Relaxed);
+        word & PHASE == DROPPED && word >> TIME_SHIFT <= time
     }
 }
 
@@ -90,9 +100,13 @@ pub struct Tracker {
     tensors: BlockMap<State>,
     /// Spares programs without graphs a lookup at each drop.
     ever_held: Held,
+    /// Relaxed: the program orders a launch before the drops of the tensors that it uses.
+    time: AtomicU64,
 }
 
-fn is_valid(range: &Range<u64>) -> bool {
+/// Whether a driver or a framework can mean these bounds.
+#[inline]
+pub(crate) fn is_valid(range: &Range<u64>) -> bool {
     range.start != 0 && !range.is_empty()
 }
 
@@ -104,6 +118,7 @@ impl Tracker {
             allocations: BlockMap::new(),
             tensors: BlockMap::new(),
             ever_held: Held::new(false),
+            time: AtomicU64::new(0),
         }
     }
 
@@ -194,7 +209,7 @@ impl Tracker {
 
     /// Removes a block in any state. True if this call took it while it was dropped.
     fn take(&self, block: &Tensor, guard: &Guard) -> bool {
-        let before = block.value().0.swap(TAKEN, Relaxed);
+        let before = block.value().0.swap(TAKEN, Relaxed) & PHASE;
         self.tensors.remove_block(block, guard);
         before == DROPPED
     }
@@ -223,7 +238,7 @@ impl Tracker {
             self.settle(kept, guard, |other| {
                 is_alone &= other.value().get() == TAKEN;
             });
-            if !(is_alone && kept.value().change(PENDING, DROPPED)) {
+            if !(is_alone && kept.value().change(PENDING, self.dropped_now())) {
                 self.take(kept, guard);
             }
         }
@@ -234,7 +249,7 @@ impl Tracker {
     #[inline]
     pub fn release_tensor(&self, start: u64, guard: &Guard) -> Option<Range<u64>> {
         let tensor = self.tensors.get(start, guard)?;
-        (tensor.value().change(LIVE, DROPPED)).then(|| tensor.range())
+        (tensor.value().change(LIVE, self.dropped_now())).then(|| tensor.range())
     }
 
     /// As [`release_tensor`](Self::release_tensor), but returns only what is dead: nothing for a
@@ -282,6 +297,29 @@ impl Tracker {
         let next = nearest(address + 1..within.end, Order::Ascending);
         let end = next.map_or(within.end, |(range, _)| range.start.max(address + 1));
         (start..end, Kind::Untracked)
+    }
+
+    /// Advances the clock by which drops are dated, and returns the new time. It starts at zero.
+    pub fn tick(&self) -> u64 {
+        self.time.fetch_add(1, Relaxed) + 1
+    }
+
+    #[inline]
+    fn dropped_now(&self) -> u64 {
+        DROPPED | self.time.load(Relaxed) << TIME_SHIFT
+    }
+
+    /// Whether every byte of `range` is dead, and has been since `time` or earlier.
+    pub fn is_dead_since(&self, range: Range<u64>, time: u64, guard: &Guard) -> bool {
+        let mut covered = range.start;
+        let exception = self
+            .tensors
+            .scan(range.clone(), Order::Ascending, guard, |tensor| {
+                let continues = tensor.start() <= covered && tensor.value().was_dropped_by(time);
+                covered = tensor.end();
+                (!continues).then_some(())
+            });
+        exception.is_none() && covered >= range.end && !self.touches_held(range, guard)
     }
 
     /// Visits, in ascending order, the parts of `range` that are known to be dead.

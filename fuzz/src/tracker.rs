@@ -26,6 +26,7 @@ struct Byte {
     held: bool,
     tensor: Option<Range<u64>>,
     dropped: bool,
+    dropped_at: u64,
 }
 
 struct Model(Vec<Byte>);
@@ -86,6 +87,7 @@ pub fn check(input: &[u8]) {
 }
 
 fn apply(call: &Call, range: Range<u64>, tracker: &Tracker, model: &mut Model, guard: &Guard) {
+    let now = tracker.tick();
     let is_valid = range.start != 0 && !range.is_empty();
     let first = model.0[range.start as usize].clone();
     match call {
@@ -126,7 +128,7 @@ fn apply(call: &Call, range: Range<u64>, tracker: &Tracker, model: &mut Model, g
                 .filter(|it| matches!(call, Call::DropContaining) || it.start == range.start);
             let start = tensor.as_ref().map_or(range.start, |tensor| tensor.start);
             for byte in model.bytes(&tensor.clone().unwrap_or_default()) {
-                (byte.tensor, byte.dropped) = (None, true);
+                (byte.tensor, byte.dropped, byte.dropped_at) = (None, true, now);
             }
             let dead = tensor.filter(|tensor| !model.is_held(tensor));
             assert_eq!(tracker.drop_tensor(start, guard), dead);
@@ -144,6 +146,19 @@ fn compare(tracker: &Tracker, model: &mut Model, guard: &Guard) {
         let block = tracker.resolve(address, guard);
         let is_dead = block.as_ref().is_some_and(|it| it.kind == Kind::Dropped);
         assert_eq!(dead.contains(&address), is_dead);
+        let stretch = address..(address + 3).min(ADDRESSES);
+        let is_all_dead = model
+            .bytes(&stretch)
+            .iter()
+            .all(|it| it.dropped && !it.held);
+        assert_eq!(
+            tracker.is_dead_since(stretch.clone(), u64::MAX, guard),
+            is_all_dead
+        );
+        // A block is never dated before the drop of any of its bytes.
+        let too_early = model.bytes(&stretch).iter().map(|it| it.dropped_at).max();
+        let too_early = too_early.and_then(|latest| latest.checked_sub(1));
+        assert!(too_early.is_none_or(|time| !tracker.is_dead_since(stretch, time, guard)));
         let Some(block) = block else {
             assert!(byte.allocation.is_none() && byte.tensor.is_none() && !byte.dropped);
             continue;

@@ -1,5 +1,5 @@
-//! The block map and the tracker. Under loom a node has four slots, so addresses 16 to 19 share a
-//! node, and 16, 20, 24 and 28 share the one above it.
+//! The block map, and the tracker and hints built on it. Under loom a node has four slots, so
+//! addresses 16 to 19 share a node, and 16, 20, 24 and 28 share the one above it.
 
 #![cfg(loom)]
 
@@ -15,6 +15,7 @@ use std::{
 use ulms_core::{
     block_map::{Block, BlockMap, Released},
     epoch::{Guard, Handle},
+    hints::Hints,
     tracker::{Kind, Tracker},
 };
 use ulms_loom_tests::explore;
@@ -321,4 +322,22 @@ fn tensors_carved_at_once_from_dropped_ones_are_never_dead() {
             assert_live(&tracker, second.clone(), guard);
         });
     }
+}
+
+#[test]
+fn an_activation_is_not_withdrawn_by_the_deactivation_before_it() {
+    explore(3, || {
+        let (hints, guard) = (Rc::new(Hints::default()), &pin());
+        hints.activate(16..20, guard);
+        race(
+            &hints,
+            |hints, guard| hints.deactivate(16..20, guard),
+            |hints, guard| hints.activate(16..20, guard),
+        );
+        let mut queued = Vec::new();
+        hints.take(0..64, guard, |block, _| {
+            queued.push((block.start, block.end))
+        });
+        assert_eq!(queued, [(16, 20)]);
+    });
 }

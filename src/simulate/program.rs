@@ -110,7 +110,8 @@ impl Program {
                 self.machine.outcome.step_seconds.extend(seconds);
                 observe(Event::Step { time: now as u64 });
             }
-            Record::Name { .. } => {}
+            Record::Name { .. } | Record::Call { .. } => {}
+            Record::Activate { .. } | Record::Deactivate { .. } => {}
         }
         Ok(())
     }
