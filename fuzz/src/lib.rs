@@ -7,11 +7,8 @@ pub mod hpvm;
 pub mod images;
 pub mod pager;
 pub mod ring;
-<<<<<<< Updated upstream
-pub mod trace;
-=======
 pub mod settings;
->>>>>>> Stashed changes
+pub mod trace;
 pub mod tracker;
 
 /// Makes a binary out of `check`: libFuzzer's target under `--cfg fuzzing`, and otherwise a

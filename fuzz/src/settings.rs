@@ -22,9 +22,16 @@ pub fn check(value: &[u8]) {
     );
     for problem in &problems {
         let message = problem.to_string();
-        assert!(!problem.cause.is_empty() && !message.contains(['\n', '\x1b']), "{message:?}");
+        assert!(
+            !problem.cause.is_empty() && !message.contains(['\n', '\x1b']),
+            "{message:?}"
+        );
     }
-    assert!(settings.gpu_memory_factor.is_none_or(|percent| (1..=100).contains(&percent)));
+    assert!(
+        settings
+            .gpu_memory_factor
+            .is_none_or(|percent| (1..=100).contains(&percent))
+    );
     if let Some(amount) = settings.gpu_memory {
         // The command hands the library what it has parsed, written out again.
         assert_eq!(amount.to_string().parse(), Ok(amount));
@@ -34,10 +41,23 @@ pub fn check(value: &[u8]) {
         }
     }
 
-    assert_eq!(read(&[b" ", value, b"\r\n"].concat()), (settings.clone(), problems));
-    let without_paths = |settings| Settings { stats: None, trace: None, ..settings };
-    assert_eq!(without_paths(read(&value.to_ascii_uppercase()).0), without_paths(settings));
+    assert_eq!(
+        read(&[b" ", value, b"\r\n"].concat()),
+        (settings.clone(), problems)
+    );
+    let without_paths = |settings| Settings {
+        stats: None,
+        trace: None,
+        ..settings
+    };
+    assert_eq!(
+        without_paths(read(&value.to_ascii_uppercase()).0),
+        without_paths(settings)
+    );
 
     let folder = Path::new(OsStr::from_bytes(value));
-    assert_eq!(expand_path(&anchor_path(folder, Path::new("a"))), folder.join("a"));
+    assert_eq!(
+        expand_path(&anchor_path(folder, Path::new("a"))),
+        folder.join("a")
+    );
 }
