@@ -1,6 +1,7 @@
 //! The `ulms` command. Each subcommand is a module with its `Arguments` and its `main`.
 
 mod carried;
+mod hpvm;
 mod path;
 mod run;
 
@@ -21,6 +22,7 @@ use clap::{CommandFactory, Parser};
 )]
 enum Ulms {
     Run(run::Arguments),
+    Hpvm(hpvm::Arguments),
     Path(path::Arguments),
     /// Print a script that completes this command in a shell
     #[command(after_help = "Example:\n  source <(ulms completions bash)")]
@@ -34,6 +36,7 @@ enum Ulms {
 fn main() -> ExitCode {
     let outcome = match Ulms::parse() {
         Ulms::Run(arguments) => run::main(arguments),
+        Ulms::Hpvm(arguments) => hpvm::main(arguments),
         Ulms::Path(arguments) => path::main(arguments),
         Ulms::Completions { shell } => completions(shell),
     };

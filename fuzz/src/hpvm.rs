@@ -122,7 +122,15 @@ struct Object {
 thread_local! {
     static INCREMENT: *mut c_void = {
         let path = CString::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src/hpvm.cl")).unwrap();
-        opencl::launch(Some(&path), Some(c"increment")).unwrap()
+        // SAFETY: the handler that is put back is the one that was there. PoCL replaces
+        // libFuzzer's, which is what saves a failing input.
+        unsafe {
+            let mut on_abort = std::mem::zeroed();
+            libc::sigaction(libc::SIGABRT, ptr::null(), &mut on_abort);
+            let kernel = opencl::launch(Some(&path), Some(c"increment")).unwrap();
+            libc::sigaction(libc::SIGABRT, &on_abort, ptr::null_mut());
+            kernel
+        }
     };
 }
 
