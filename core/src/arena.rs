@@ -13,6 +13,14 @@ const PAGES_WORTH_ALIGNING: u64 = 4;
 /// How many holes that are large enough, but badly aligned, to try before taking a roomy one.
 const TIGHT_HOLES_TO_TRY: usize = 8;
 
+fn unit_for(bytes: u64) -> u64 {
+    if bytes > GRANULE / 2 {
+        GRANULE
+    } else {
+        SMALL_ALIGNMENT
+    }
+}
+
 /// A best-fit allocator of addresses, with a count of the users of each page.
 pub struct Arena {
     page_bytes: u64,
@@ -42,12 +50,7 @@ impl Arena {
 
     /// Chooses the addresses of an allocation. The range may be longer than `bytes`.
     pub fn place(&mut self, bytes: u64) -> Option<Range<u64>> {
-        let unit = if bytes > GRANULE / 2 {
-            GRANULE
-        } else {
-            SMALL_ALIGNMENT
-        };
-        let length = bytes.checked_next_multiple_of(unit)?;
+        let (unit, length) = (unit_for(bytes), Self::placed_length(bytes)?);
         if length.is_multiple_of(self.page_bytes) {
             // The gap costs no memory, and tells a pointer to this allocation's end from one to the next.
             let start = self
@@ -58,6 +61,11 @@ impl Arena {
         }
         let is_large = length >= PAGES_WORTH_ALIGNING * self.page_bytes;
         self.reserve(length, if is_large { self.page_bytes } else { unit })
+    }
+
+    /// The length of the range that [`Arena::place`] gives for `bytes`.
+    pub fn placed_length(bytes: u64) -> Option<u64> {
+        bytes.checked_next_multiple_of(unit_for(bytes))
     }
 
     /// Takes exactly `length` addresses, starting on a multiple of `alignment`.

@@ -33,21 +33,24 @@ impl Targets {
         }
     }
 
-    fn guess(mut addresses: Vec<u64>) -> Self {
-        addresses.sort_unstable();
-        addresses.dedup();
-        if addresses.len() > MOST_GUESSES {
-            Self::Unknown
-        } else {
-            Self::Guessed(addresses)
+    /// At most `addresses`; or any, if those are too many to be worth fetching on a guess.
+    pub fn guess(addresses: impl IntoIterator<Item = u64>) -> Self {
+        let mut distinct = Vec::new();
+        for address in addresses {
+            match distinct.binary_search(&address) {
+                Ok(_) => {}
+                Err(_) if distinct.len() == MOST_GUESSES => return Self::Unknown,
+                Err(index) => distinct.insert(index, address),
+            }
         }
+        Self::Guessed(distinct)
     }
 
     fn merged(self, other: &Self) -> Self {
         if self == Self::Unknown || *other == Self::Unknown {
             return Self::Unknown;
         }
-        Self::guess([self.addresses(), other.addresses()].concat())
+        Self::guess(self.addresses().iter().chain(other.addresses()).copied())
     }
 }
 
@@ -87,7 +90,6 @@ impl Tables {
         let mut targets = match targets {
             Targets::Known(none) | Targets::Guessed(none) if none.is_empty() => return,
             _ if range.is_empty() => return,
-            Targets::Guessed(addresses) => Targets::guess(addresses),
             other => other,
         };
         for (start, table) in self.take_overlapping(&range) {

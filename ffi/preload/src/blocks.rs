@@ -1,0 +1,57 @@
+//! The process's one block tracker, and the changes to it that the trace also records.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ulms_core::epoch::pin;
+use ulms_core::trace::Record;
+use ulms_core::tracker::Tracker;
+
+use crate::{recorder, runtime};
+
+pub static TRACKER: Tracker = Tracker::new();
+
+/// Bounds that only widen. Relaxed: the program itself orders an allocation before its uses.
+static LOWEST: AtomicU64 = AtomicU64::new(u64::MAX);
+static HIGHEST: AtomicU64 = AtomicU64::new(0);
+
+/// Holds every address that a kernel could be given, and so rules out most words at a glance.
+pub fn window() -> Range<u64> {
+    // A pointer to the end of a block is a use of the block too.
+    LOWEST.load(Relaxed)..HIGHEST.load(Relaxed).saturating_add(1)
+}
+
+pub fn widen_window(range: &Range<u64>) {
+    LOWEST.fetch_min(range.start, Relaxed);
+    HIGHEST.fetch_max(range.end, Relaxed);
+}
+
+/// Makes a range known as one that tensors may be carved from.
+pub fn track(range: Range<u64>) {
+    widen_window(&range);
+    TRACKER.allocate(range, &pin());
+}
+
+pub fn untrack(start: u64) {
+    TRACKER.free(start, &pin());
+}
+
+/// The program has been given memory.
+pub fn count_allocation(range: &Range<u64>) {
+    let (bytes, counters) = (range.end - range.start, runtime::counters());
+    let total = counters.allocated_bytes.fetch_add(bytes, Relaxed) + bytes;
+    counters.peak_allocated_bytes.fetch_max(total, Relaxed);
+    recorder::write(Record::Alloc {
+        address: range.start,
+        bytes,
+    });
+}
+
+pub fn count_free(range: &Range<u64>) {
+    runtime::counters()
+        .allocated_bytes
+        .fetch_sub(range.end - range.start, Relaxed);
+    recorder::write(Record::Free {
+        address: range.start,
+    });
+}

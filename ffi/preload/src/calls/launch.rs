@@ -1,0 +1,59 @@
+//! Kernel launches.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cuda_sys_shim::cuda::*;
+
+use crate::driver::Result;
+use crate::interpose::{Call, Real};
+use crate::work::Work;
+use crate::{dispatch, kernels, runtime};
+
+#[inline]
+pub fn submit(call: &Call<impl Real>, stream: CUstream, describe: impl FnOnce() -> Work) -> Result {
+    runtime::counters().launches.fetch_add(1, Relaxed);
+    dispatch::submit(call.stream(stream), call.real(), describe)
+}
+
+#[inline]
+pub unsafe fn kernel(
+    call: &Call<impl Real>,
+    kernel: CUfunction,
+    stream: CUstream,
+    parameters: *mut *mut c_void,
+    extra: *mut *mut c_void,
+) -> Result {
+    // SAFETY: the program's arguments.
+    submit(call, stream, || {
+        unsafe { kernels::read_launch(kernel, parameters, extra) }
+            .map_or(Work::Opaque, Work::Launch)
+    })
+}
+
+/// A call that does not show its arguments.
+pub fn opaque(call: &Call<impl Real>, stream: CUstream) -> Result {
+    submit(call, stream, || Work::Opaque)
+}
+
+pub unsafe fn on_several_devices(
+    call: &Call<impl Real>,
+    launches: *const CUDA_LAUNCH_PARAMS,
+    count: u32,
+) -> Result {
+    // SAFETY: the program's array.
+    let Some((first, others)) = unsafe { super::listed(launches, count as usize) }.split_first()
+    else {
+        return call.forward();
+    };
+    runtime::counters().launches.fetch_add(1, Relaxed);
+    // The engine follows one stream, so the others must have finished when it is told.
+    let launch_and_wait = || {
+        let wait = |other: &CUDA_LAUNCH_PARAMS| call.stream(other.hStream).synchronize();
+        call.forward()
+            .and_then(|()| others.iter().try_for_each(wait))
+            .err()
+            .unwrap_or(CUDA_SUCCESS)
+    };
+    dispatch::submit(call.stream(first.hStream), launch_and_wait, || Work::Opaque)
+}

@@ -1,0 +1,113 @@
+//! Plain allocations, and what the program is told of free memory.
+
+use std::ffi::c_void;
+
+use cuda_sys_shim::cuda::*;
+
+use super::required;
+use crate::driver::{Context, Result};
+use crate::interpose::{Call, Real, segment_at};
+use crate::paged;
+use crate::work::span;
+
+/// These hand their buffers to network cards and other processes by ways that we cannot see.
+const COMMUNICATION_LIBRARIES: [&str; 6] = [
+    "libnccl",
+    "libnvshmem",
+    "libuct",
+    "libucp",
+    "libfabric",
+    "libcufile",
+];
+/// Enough to get past our own frames and those of the CUDA runtime.
+const CALLERS_TO_CHECK: usize = 12;
+/// What the driver aligns rows to on every current card; more than any texture needs.
+const PITCH_ALIGNMENT: usize = 512;
+
+/// Whether the allocation being made must stay with the driver.
+pub fn is_for_communication() -> bool {
+    let mut callers = [std::ptr::null_mut::<c_void>(); CALLERS_TO_CHECK];
+    // SAFETY: the array has room for that many.
+    let count = unsafe { libc::backtrace(callers.as_mut_ptr(), CALLERS_TO_CHECK as i32) };
+    callers
+        .iter()
+        .take(count as usize)
+        .filter_map(|&caller| segment_at(caller))
+        .any(|segment| {
+            let file = segment
+                .path
+                .to_bytes()
+                .rsplit(|&byte| byte == b'/')
+                .next()
+                .unwrap_or_default();
+            COMMUNICATION_LIBRARIES
+                .iter()
+                .any(|name| file.starts_with(name.as_bytes()))
+        })
+}
+
+/// The current context, if the engine serves its device.
+pub fn served_context() -> Option<Context> {
+    Context::current()
+        .ok()
+        .filter(|&context| paged::serves(context))
+}
+
+pub unsafe fn allocate(call: &Call<impl Real>, address: *mut u64, bytes: usize) -> Result {
+    let Some(context) = served_context().filter(|_| bytes > 0) else {
+        return call.forward();
+    };
+    // SAFETY: the program's output.
+    unsafe { required(address) }?;
+    if is_for_communication() {
+        // SAFETY: the driver has written the address by then.
+        return paged::allocate_unpaged(context, bytes as u64, || {
+            call.forward().map(|()| span(unsafe { *address }, bytes))
+        });
+    }
+    let start = paged::allocate(context, bytes as u64)?;
+    // SAFETY: checked above.
+    unsafe { *address = start };
+    Ok(())
+}
+
+pub unsafe fn allocate_pitched(
+    call: &Call<impl Real>,
+    address: *mut u64,
+    pitch: *mut usize,
+    width: usize,
+    height: usize,
+    element_bytes: u32,
+) -> Result {
+    let is_valid = width > 0 && height > 0 && matches!(element_bytes, 4 | 8 | 16);
+    let Some(context) = served_context().filter(|_| is_valid) else {
+        return call.forward();
+    };
+    // SAFETY: the program's outputs.
+    let (address, pitch) = unsafe { (required(address)?, required(pitch)?) };
+    let row = width
+        .checked_next_multiple_of(PITCH_ALIGNMENT)
+        .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+    *address = paged::allocate(context, row.saturating_mul(height) as u64)?;
+    *pitch = row;
+    Ok(())
+}
+
+pub fn free(call: &Call<impl Real>, address: u64) -> Result {
+    if paged::owns(address) {
+        return paged::free(address);
+    }
+    paged::remove_foreign(address);
+    call.forward()
+}
+
+/// The total stays the card's, since PyTorch sizes its address reservations by it. What lies outside
+/// the budget looks as if another process had it, so nobody sizes a cache to a figure that would page.
+pub unsafe fn report_free(call: &Call<impl Real>, free: *mut usize) -> Result {
+    call.forward()?;
+    // SAFETY: null, or just written by the driver.
+    if let (Some(free), Some(context)) = (unsafe { free.as_mut() }, served_context()) {
+        *free = paged::free_bytes(context, *free as u64)? as usize;
+    }
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! Stream-ordered allocation.
+
+use std::ffi::c_void;
+use std::sync::{LazyLock, Mutex};
+
+use cuda_sys_shim::cuda::*;
+use rustc_hash::FxHashMap;
+
+use super::{foreign, memory, required};
+use crate::driver::{Context, Result, Stream, output};
+use crate::interpose::{Call, Real};
+use crate::paged::{self, Foreign, Pool};
+use crate::runtime::lock;
+use crate::{dispatch, driver};
+
+/// The pools that the program made, each with its device if we serve it. One that can be exported,
+/// lies in host memory or has a size limit stays with the driver.
+static CREATED: LazyLock<Mutex<FxHashMap<Pool, Option<CUdevice>>>> = LazyLock::new(Mutex::default);
+
+fn device_of(pool: CUmemoryPool) -> Option<CUdevice> {
+    if let Some(&device) = lock(&CREATED).get(&(pool as Pool)) {
+        return device;
+    }
+    // SAFETY: `output` supplies the only pointers.
+    unsafe {
+        let count = output(|count| cuDeviceGetCount(count)).ok()?;
+        (0..count).find(|&device| {
+            output(|default| cuDeviceGetDefaultMemPool(default, device)) == Ok(pool)
+        })
+    }
+}
+
+fn is_captured(stream: Stream) -> bool {
+    dispatch::is_any_capturing() && stream.is_capturing()
+}
+
+/// The context and the pool of an allocation that we serve. In a capture it is a node of the graph.
+fn served(pool: Option<CUmemoryPool>, stream: Stream) -> Option<(Context, Pool)> {
+    let context = stream
+        .context()
+        .ok()
+        .filter(|&context| !is_captured(stream) && paged::serves(context))?;
+    let device = context.device().ok()?;
+    // SAFETY: `output` supplies the only pointer.
+    let pool =
+        pool.or_else(|| output(|current| unsafe { cuDeviceGetMemPool(current, device) }).ok())?;
+    (device_of(pool) == Some(device)).then_some((context, pool as Pool))
+}
+
+pub unsafe fn allocate(
+    call: &Call<impl Real>,
+    address: *mut u64,
+    bytes: usize,
+    pool: Option<CUmemoryPool>,
+    stream: CUstream,
+) -> Result {
+    let stream = call.stream(stream);
+    match served(pool, stream).filter(|_| bytes > 0 && !memory::is_for_communication()) {
+        Some((context, pool)) => {
+            // SAFETY: the program's output.
+            let address = unsafe { required(address) }?;
+            *address = paged::allocate_in_order(context, stream, pool, bytes as u64)?;
+            Ok(())
+        }
+        // SAFETY: the driver has written the address by then.
+        None => call
+            .forward()
+            .and_then(|()| foreign::note(unsafe { *address }, bytes, Foreign::Opaque)),
+    }
+}
+
+pub fn free(call: &Call<impl Real>, address: u64, stream: CUstream) -> Result {
+    let stream = call.stream(stream);
+    match (paged::owns(address), is_captured(stream)) {
+        (true, false) => paged::free_in_order(address, stream),
+        // A graph can free only what a graph allocated.
+        (true, true) => Err(CUDA_ERROR_INVALID_VALUE),
+        // Each replay uses the address again.
+        (false, true) => call.forward(),
+        (false, false) => memory::free(call, address),
+    }
+}
+
+pub unsafe fn create(
+    call: &Call<impl Real>,
+    pool: *mut CUmemoryPool,
+    properties: *const CUmemPoolProps,
+) -> Result {
+    call.forward()?;
+    // SAFETY: the driver has just read the properties and written the handle.
+    let (pool, properties) = unsafe { (*pool, &*properties) };
+    let is_plain = properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED
+        && properties.location.type_ == CU_MEM_LOCATION_TYPE_DEVICE
+        && properties.handleTypes == CU_MEM_HANDLE_TYPE_NONE
+        && properties.maxSize == 0;
+    lock(&CREATED).insert(pool as Pool, is_plain.then_some(properties.location.id));
+    Ok(())
+}
+
+pub fn destroy(call: &Call<impl Real>, pool: CUmemoryPool) -> Result {
+    lock(&CREATED).remove(&(pool as Pool));
+    paged::forget_pool(pool as Pool);
+    trim(call)
+}
+
+pub fn trim(call: &Call<impl Real>) -> Result {
+    paged::trim();
+    call.forward()
+}
+
+pub unsafe fn set_access(
+    call: &Call<impl Real>,
+    pool: CUmemoryPool,
+    access: *const CUmemAccessDesc,
+    count: usize,
+) -> Result {
+    call.forward()?;
+    // SAFETY: the driver has just read the array.
+    let peers = driver::devices_granted(unsafe { super::listed(access, count) });
+    device_of(pool).map_or(Ok(()), |owner| paged::open_to_devices(owner, peers))
+}
+
+/// The driver's pool is nearly empty, so its figures get ours added.
+pub unsafe fn attribute(
+    call: &Call<impl Real>,
+    pool: CUmemoryPool,
+    attribute: CUmemPool_attribute,
+    value: *mut c_void,
+) -> Result {
+    call.forward()?;
+    let ours = match attribute {
+        CU_MEMPOOL_ATTR_USED_MEM_CURRENT | CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => {
+            paged::pool_usage(pool as Pool).now
+        }
+        CU_MEMPOOL_ATTR_USED_MEM_HIGH | CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
+            paged::pool_usage(pool as Pool).peak
+        }
+        _ => return Ok(()),
+    };
+    // SAFETY: these four attributes are 64 bits wide, and the driver has just written the value.
+    unsafe { *value.cast::<u64>() += ours };
+    Ok(())
+}
+
+pub fn set_attribute(
+    call: &Call<impl Real>,
+    pool: CUmemoryPool,
+    attribute: CUmemPool_attribute,
+) -> Result {
+    call.forward()?;
+    if matches!(
+        attribute,
+        CU_MEMPOOL_ATTR_USED_MEM_HIGH | CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH
+    ) {
+        paged::reset_pool_peak(pool as Pool);
+    }
+    Ok(())
+}

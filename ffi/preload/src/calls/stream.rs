@@ -1,0 +1,62 @@
+//! Streams: their ends, their captures, and the waits in them.
+
+use cuda_sys_shim::cuda::*;
+
+use super::transfer;
+use crate::driver::Result;
+use crate::interpose::{Call, Real};
+use crate::work::Transfer;
+use crate::{dispatch, paged, recorder};
+
+pub fn destroy(call: &Call<impl Real>, stream: CUstream) -> Result {
+    paged::before_stream_ends(call.stream(stream));
+    call.forward()
+}
+
+pub fn synchronize(call: &Call<impl Real>, stream: CUstream) -> Result {
+    recorder::write_sync(call.stream(stream));
+    call.forward()
+}
+
+pub fn begin_capture(call: &Call<impl Real>) -> Result {
+    dispatch::capture_begins();
+    paged::before_capture();
+    call.forward().inspect_err(|_| dispatch::capture_ended())
+}
+
+/// A spoiled capture ends although the call fails, and a call from the wrong thread ends none.
+pub fn end_capture(call: &Call<impl Real>, stream: CUstream) -> Result {
+    let stream = call.stream(stream);
+    let was_capturing = stream.is_capturing();
+    let status = call.forward();
+    if was_capturing && !stream.is_capturing() {
+        dispatch::capture_ended();
+    }
+    status
+}
+
+pub fn add_host_function(call: &Call<impl Real>) -> Result {
+    paged::expect_late_host_writes();
+    call.forward()
+}
+
+pub fn wait_for_value(
+    call: &Call<impl Real>,
+    stream: CUstream,
+    address: u64,
+    bytes: usize,
+) -> Result {
+    paged::expect_late_host_writes();
+    transfer::one(call, stream, || Transfer::read(address, bytes))
+}
+
+pub unsafe fn use_values(
+    call: &Call<impl Real>,
+    stream: CUstream,
+    operations: *const CUstreamBatchMemOpParams,
+    count: u32,
+) -> Result {
+    paged::expect_late_host_writes();
+    // SAFETY: the program's array.
+    unsafe { transfer::listed(call, stream, operations, count as usize) }
+}

@@ -1,0 +1,119 @@
+//! The path of every call that queues work: straight to the driver while the job fits, and
+//! otherwise through the engine.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use cuda_sys_shim::cuda::CUresult;
+use ulms_core::gate::{Gate, Pass};
+
+use crate::driver::{Result, Stream};
+use crate::work::Work;
+use crate::{paged, recorder};
+
+pub static GATE: Gate = Gate::new();
+
+/// Graph captures under way. It changes rarely, so it takes the strongest ordering: a capture is
+/// counted before it begins, and no thread may miss that.
+static CAPTURES: AtomicUsize = AtomicUsize::new(0);
+
+/// How often a thread that finds the gate halted looks again. Halts are rare and take milliseconds.
+const HALT_POLL: Duration = Duration::from_micros(100);
+
+/// Makes the call, once the memory that `describe` names is in place.
+#[inline]
+pub fn submit(
+    stream: Stream,
+    call: impl Fn() -> CUresult,
+    describe: impl FnOnce() -> Work,
+) -> Result {
+    let pass = enter();
+    let is_observed = pass.is_tracked() || recorder::is_on();
+    if is_observed {
+        submit_observed(&pass, stream, &call, describe)
+    } else {
+        call()
+    }
+    .check()
+}
+
+#[cold]
+fn submit_observed(
+    pass: &Pass<'_>,
+    stream: Stream,
+    call: &dyn Fn() -> CUresult,
+    describe: impl FnOnce() -> Work,
+) -> CUresult {
+    submit_work(pass, stream, call, &describe())
+}
+
+fn submit_work(
+    pass: &Pass<'_>,
+    stream: Stream,
+    call: &dyn Fn() -> CUresult,
+    work: &Work,
+) -> CUresult {
+    if is_any_capturing() && stream.is_capturing() {
+        // Nothing runs now, and the graph is read when it is instantiated.
+        return match work {
+            Work::Transfers(transfers) if pass.is_tracked() => paged::while_mapped(transfers, call),
+            _ => call(),
+        };
+    }
+    let recorded = || recorder::time(stream, work, call);
+    if pass.is_tracked() {
+        paged::run(Some(pass), stream, work, &recorded)
+    } else {
+        recorded()
+    }
+}
+
+#[inline]
+pub fn enter() -> Pass<'static> {
+    loop {
+        if let Some(pass) = GATE.try_enter() {
+            return pass;
+        }
+        std::thread::sleep(HALT_POLL);
+    }
+}
+
+/// While it lives, no thread queues work.
+pub struct Halt(());
+
+impl Halt {
+    /// `None` if a call under way does not return in time: it may be waiting for this thread.
+    pub fn begin(patience: Duration) -> Option<Self> {
+        while !GATE.halt() {
+            std::thread::sleep(HALT_POLL);
+        }
+        let (halt, began) = (Self(()), Instant::now());
+        while !GATE.is_empty() {
+            if began.elapsed() > patience {
+                return None;
+            }
+            std::thread::sleep(HALT_POLL);
+        }
+        Some(halt)
+    }
+}
+
+impl Drop for Halt {
+    fn drop(&mut self) {
+        GATE.resume();
+    }
+}
+
+pub fn is_any_capturing() -> bool {
+    CAPTURES.load(SeqCst) > 0
+}
+
+/// Call before the driver begins a capture.
+pub fn capture_begins() {
+    CAPTURES.fetch_add(1, SeqCst);
+}
+
+/// Call after a capture has ended, or has failed to begin.
+pub fn capture_ended() {
+    CAPTURES.fetch_sub(1, SeqCst);
+}

@@ -1,0 +1,232 @@
+//! Safe wrappers for the driver calls that the library makes on its own account.
+//!
+//! The driver checks every handle, so passing a stale one is an error and not undefined behaviour
+//! of ours; handles are therefore plain values here.
+
+use std::mem::MaybeUninit;
+
+use cuda_sys_shim::cuda::*;
+
+pub type Result<T = ()> = std::result::Result<T, CUresult>;
+
+/// Calls a driver function with one output.
+pub fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+    let mut value = MaybeUninit::zeroed();
+    call(value.as_mut_ptr()).check()?;
+    // SAFETY: the driver's outputs are C types, for which zeros and whatever it wrote are valid.
+    Ok(unsafe { value.assume_init() })
+}
+
+macro_rules! handle {
+    ($(#[$doc:meta])* $name:ident($raw:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub struct $name(pub $raw);
+        // SAFETY: we never read through the pointer, and the driver takes it from any thread.
+        unsafe impl Send for $name {}
+        // SAFETY: as above.
+        unsafe impl Sync for $name {}
+    };
+}
+
+handle!(Context(CUcontext));
+handle!(
+    /// Never null: the default streams go by their explicit handles.
+    Stream(CUstream)
+);
+handle!(Event(CUevent));
+
+impl Context {
+    pub fn current() -> Result<Self> {
+        // SAFETY: `output` supplies the only pointer.
+        let context = output(|context| unsafe { cuCtxGetCurrent(context) })?;
+        if context.is_null() {
+            Err(CUDA_ERROR_INVALID_CONTEXT)
+        } else {
+            Ok(Self(context))
+        }
+    }
+
+    /// Runs `body` with this context current.
+    pub fn within<T>(self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        if Self::current() == Ok(self) {
+            return body();
+        }
+        // SAFETY: the driver checks the handle.
+        unsafe { cuCtxPushCurrent_v2(self.0) }.check()?;
+        let result = body();
+        // SAFETY: `output` supplies the only pointer.
+        output(|popped| unsafe { cuCtxPopCurrent_v2(popped) })?;
+        result
+    }
+
+    pub fn device(self) -> Result<CUdevice> {
+        // SAFETY: `output` supplies the only pointer.
+        self.within(|| output(|device| unsafe { cuCtxGetDevice(device) }))
+    }
+
+    pub fn synchronize(self) -> Result {
+        // SAFETY: no arguments.
+        self.within(|| unsafe { cuCtxSynchronize() }.check())
+    }
+
+    /// The driver's own count of free and total bytes on this context's device.
+    pub fn memory(self) -> Result<(u64, u64)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both outputs are locals.
+        self.within(|| unsafe { cuMemGetInfo_v2(&mut free, &mut total) }.check())?;
+        Ok((free as u64, total as u64))
+    }
+
+    /// A stream that neither waits for the legacy stream nor holds it up.
+    pub fn new_stream(self) -> Result<Stream> {
+        // SAFETY: `output` supplies the only pointer.
+        self.within(|| output(|new| unsafe { cuStreamCreate(new, CU_STREAM_NON_BLOCKING.0) }))
+            .map(Stream)
+    }
+
+    pub fn new_event(self, flags: CUevent_flags) -> Result<Event> {
+        // SAFETY: `output` supplies the only pointer.
+        self.within(|| output(|new| unsafe { cuEventCreate(new, flags.0) }))
+            .map(Event)
+    }
+}
+
+impl Stream {
+    pub const LEGACY: Self = Self(CU_STREAM_LEGACY);
+    pub const PER_THREAD: Self = Self(CU_STREAM_PER_THREAD);
+
+    pub fn context(self) -> Result<Context> {
+        // SAFETY: `output` supplies the only pointer.
+        output(|context| unsafe { cuStreamGetCtx(self.0, context) }).map(Context)
+    }
+
+    /// A stream that cannot be asked counts as capturing, since nothing can run on it either.
+    pub fn is_capturing(self) -> bool {
+        // SAFETY: `output` supplies the only pointer.
+        match output(|status| unsafe { cuStreamIsCapturing(self.0, status) }) {
+            Ok(status) => status != CU_STREAM_CAPTURE_STATUS_NONE,
+            Err(error) => error == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+        }
+    }
+
+    /// Queues a copy.
+    ///
+    /// # Safety
+    /// Both ranges stay mapped, and nothing else uses the destination, until the copy is done.
+    pub unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result {
+        // SAFETY: the caller's.
+        unsafe { cuMemcpyAsync(to, from, bytes as usize, self.0) }.check()
+    }
+
+    pub fn synchronize(self) -> Result {
+        // SAFETY: the driver checks the handle.
+        unsafe { cuStreamSynchronize(self.0) }.check()
+    }
+
+    pub fn destroy(self) {
+        // SAFETY: the driver checks the handle, and lets queued work finish.
+        unsafe { cuStreamDestroy_v2(self.0) };
+    }
+}
+
+impl Event {
+    pub fn record(self, stream: Stream) -> Result {
+        // SAFETY: the driver checks both handles.
+        unsafe { cuEventRecord(self.0, stream.0) }.check()
+    }
+
+    pub fn has_passed(self) -> Result<bool> {
+        // SAFETY: the driver checks the handle.
+        match unsafe { cuEventQuery(self.0) } {
+            CUDA_ERROR_NOT_READY => Ok(false),
+            status => status.check().map(|()| true),
+        }
+    }
+
+    pub fn destroy(self) {
+        // SAFETY: the driver checks the handle.
+        unsafe { cuEventDestroy_v2(self.0) };
+    }
+}
+
+/// Events that are not in use, kept because making one costs more than recording it.
+#[derive(Default)]
+pub struct EventPool(Vec<(Context, Vec<Event>)>);
+
+impl EventPool {
+    /// An event of `context`. All the events of one pool have the same `flags`.
+    pub fn take(&mut self, context: Context, flags: CUevent_flags) -> Result<Event> {
+        self.of(context)
+            .pop()
+            .map_or_else(|| context.new_event(flags), Ok)
+    }
+
+    pub fn give_back(&mut self, context: Context, event: Event) {
+        self.of(context).push(event);
+    }
+
+    /// The driver destroys a context's events with it.
+    pub fn forget(&mut self, context: Context) {
+        self.0.retain(|(owner, _)| *owner != context);
+    }
+
+    fn of(&mut self, context: Context) -> &mut Vec<Event> {
+        let index = self
+            .0
+            .iter()
+            .position(|(owner, _)| *owner == context)
+            .unwrap_or_else(|| {
+                self.0.push((context, Vec::new()));
+                self.0.len() - 1
+            });
+        &mut self.0[index].1
+    }
+}
+
+pub fn device_attribute(device: CUdevice, attribute: CUdevice_attribute) -> Result<i32> {
+    // SAFETY: `output` supplies the only pointer.
+    output(|value| unsafe { cuDeviceGetAttribute(value, attribute, device) })
+}
+
+/// While it lives, this thread's calls do not spoil a graph capture that is under way.
+pub struct RelaxedCapture(Option<CUstreamCaptureMode>);
+
+impl RelaxedCapture {
+    pub fn begin() -> Self {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the argument is a local.
+        let status = unsafe { cuThreadExchangeStreamCaptureMode(&mut mode) };
+        Self(status.check().ok().map(|()| mode))
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        if let Some(mode) = &mut self.0 {
+            // SAFETY: the argument is a field of ours.
+            unsafe { cuThreadExchangeStreamCaptureMode(mode) };
+        }
+    }
+}
+
+/// Read and write access for a device.
+pub fn access_for(device: CUdevice) -> CUmemAccessDesc {
+    CUmemAccessDesc {
+        location: CUmemLocation {
+            type_: CU_MEM_LOCATION_TYPE_DEVICE,
+            id: device,
+        },
+        flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    }
+}
+
+/// The devices that get some access from a list.
+pub fn devices_granted(access: &[CUmemAccessDesc]) -> impl Iterator<Item = CUdevice> {
+    (access.iter())
+        .filter(|entry| {
+            entry.location.type_ == CU_MEM_LOCATION_TYPE_DEVICE
+                && entry.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE
+        })
+        .map(|entry| entry.location.id)
+}

@@ -1,0 +1,169 @@
+//! Asking the dynamic linker, without going through our own `dlsym`.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use cuda_sys_shim::Entry;
+use libc::{RTLD_LAZY, RTLD_NEXT, RTLD_NOLOAD};
+
+pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+
+const DRIVER: &CStr = c"libcuda.so.1";
+
+/// Looks an address up once, with no lock: `dlsym` is called from inside allocators and constructors.
+/// Every thread finds the same value, so Relaxed is enough.
+fn remembered(slot: &AtomicPtr<c_void>, find: impl FnOnce() -> *mut c_void) -> *mut c_void {
+    let mut address = slot.load(Relaxed);
+    if address.is_null() {
+        address = find();
+        slot.store(address, Relaxed);
+    }
+    address
+}
+
+/// glibc's own `dlsym`.
+pub fn system_dlsym() -> Dlsym {
+    static ADDRESS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    // SAFETY: both strings end in NUL.
+    let find = || unsafe { libc::dlvsym(RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) };
+    // SAFETY: every glibc for x86-64 has this version of `dlsym`, with this signature.
+    unsafe { std::mem::transmute::<*mut c_void, Dlsym>(remembered(&ADDRESS, find)) }
+}
+
+/// The `dlsym` that the program would have had without us: a later preload's, or glibc's.
+pub fn next_dlsym() -> Dlsym {
+    static ADDRESS: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    // SAFETY: glibc is loaded after us, so there is one; and whatever has that name has that signature.
+    unsafe {
+        std::mem::transmute::<*mut c_void, Dlsym>(remembered(&ADDRESS, || find_next(c"dlsym")))
+    }
+}
+
+/// Failures of ours must not show in the program's next `dlerror`.
+fn quietly(found: *mut c_void) -> *mut c_void {
+    if found.is_null() {
+        // SAFETY: no arguments, and the message is not read.
+        unsafe { libc::dlerror() };
+    }
+    found
+}
+
+fn find(library: *mut c_void, name: &CStr) -> *mut c_void {
+    // SAFETY: `library` is a pseudo-handle or came from `dlopen`, and is never closed.
+    quietly(unsafe { system_dlsym()(library, name.as_ptr()) })
+}
+
+/// The next definition after ours in the global scope, or null.
+pub fn find_next(name: &CStr) -> *mut c_void {
+    find(RTLD_NEXT, name)
+}
+
+/// A handle of a library that the program has loaded, in any scope, or null. It is never closed.
+pub fn loaded(library: &CStr) -> *mut c_void {
+    // SAFETY: the name ends in NUL, and nothing new is loaded.
+    quietly(unsafe { libc::dlopen(library.as_ptr(), RTLD_LAZY | RTLD_NOLOAD) })
+}
+
+/// A symbol of a library that the program has loaded, or null.
+pub fn find_in_library(library: &CStr, name: &CStr) -> *mut c_void {
+    let library = loaded(library);
+    if library.is_null() {
+        library
+    } else {
+        find(library, name)
+    }
+}
+
+fn driver() -> *mut c_void {
+    static HANDLE: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    remembered(&HANDLE, || {
+        cuda_sys_shim::set_resolver(resolve);
+        loaded(DRIVER)
+    })
+}
+
+pub fn is_driver_loaded() -> bool {
+    !driver().is_null()
+}
+
+/// The driver's own export, or null.
+pub fn find_in_driver(name: &CStr) -> *mut c_void {
+    if is_driver_loaded() {
+        find(driver(), name)
+    } else {
+        null_mut()
+    }
+}
+
+/// Where a call goes after us.
+fn resolve(name: &CStr) -> *mut c_void {
+    // A later preload finds the driver with RTLD_NEXT, which works only if the driver is in the
+    // global scope. Otherwise the program's calls would never have reached that library either.
+    static GLOBAL_DRIVER: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    let is_global = !remembered(&GLOBAL_DRIVER, || find_next(c"cuDriverGetVersion")).is_null();
+    let next = if is_global {
+        find_next(name)
+    } else {
+        null_mut()
+    };
+    if next.is_null() {
+        find_in_driver(name)
+    } else {
+        next
+    }
+}
+
+/// The first hook to run may come before any lookup has set the resolver.
+#[cold]
+pub fn retry_with_resolver(real: &Entry) -> bool {
+    is_driver_loaded() && !real.address().is_null()
+}
+
+/// A loaded segment of a program or library.
+pub struct Segment {
+    /// Where its file is loaded; equal for the segments of one file.
+    pub base: u64,
+    /// Valid while the file stays loaded.
+    pub path: &'static CStr,
+    pub is_writable: bool,
+}
+
+/// The segment that holds `address`. Unlike `dladdr`, this does not search a library's symbols.
+pub fn segment_at(address: *const c_void) -> Option<Segment> {
+    type Search = (u64, Option<Segment>);
+    unsafe extern "C" fn visit(
+        file: *mut libc::dl_phdr_info,
+        _: usize,
+        search: *mut c_void,
+    ) -> c_int {
+        // SAFETY: glibc describes one file with its headers and path, and passes on our `Search`.
+        let (file, headers, path, (address, found)) = unsafe {
+            let file = &*file;
+            let headers = std::slice::from_raw_parts(file.dlpi_phdr, file.dlpi_phnum.into());
+            (
+                file,
+                headers,
+                CStr::from_ptr(file.dlpi_name),
+                &mut *search.cast::<Search>(),
+            )
+        };
+        let offset = address.wrapping_sub(file.dlpi_addr);
+        *found = headers
+            .iter()
+            .find(|header| {
+                header.p_type == libc::PT_LOAD
+                    && offset.wrapping_sub(header.p_vaddr) < header.p_memsz
+            })
+            .map(|header| Segment {
+                base: file.dlpi_addr,
+                path,
+                is_writable: header.p_flags & libc::PF_W != 0,
+            });
+        found.is_some().into()
+    }
+    let mut search: Search = (address as u64, None);
+    // SAFETY: `visit` expects exactly this argument.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+    search.1
+}

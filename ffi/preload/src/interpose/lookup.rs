@@ -1,0 +1,124 @@
+//! Answering `dlsym` and `cuGetProcAddress` with our hooks.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use cuda_sys_shim::cuda::entry;
+use libc::{RTLD_DEFAULT, RTLD_NEXT};
+
+use super::linker::{self, Dlsym};
+use super::{Call, Hook, Real, table::HOOKS};
+use crate::driver::Result;
+
+/// glibc takes the scope of `RTLD_NEXT` and `RTLD_DEFAULT` from the return address, so this asks
+/// [`route`] which function should answer and then jumps there with the caller's frame untouched.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dlsym(_library: *mut c_void, _name: *const c_char) -> *mut c_void {
+    std::arch::naked_asm!(
+        "mov rdx, [rsp]",
+        "push rdi",
+        "push rsi",
+        "sub rsp, 8",
+        "call {route}",
+        "add rsp, 8",
+        "pop rsi",
+        "pop rdi",
+        "jmp rax",
+        route = sym route,
+    )
+}
+
+/// Takes no lock and allocates nothing, since the standard library and allocators call `dlsym` too.
+unsafe extern "C" fn route(
+    library: *mut c_void,
+    name: *const c_char,
+    caller: *const c_void,
+) -> Dlsym {
+    // SAFETY: `dlsym` requires a C string.
+    let hook = (!name.is_null())
+        .then(|| hook_named(unsafe { CStr::from_ptr(name) }))
+        .flatten();
+    let Some(hook) = hook else {
+        return linker::next_dlsym();
+    };
+    if library == RTLD_DEFAULT || library == RTLD_NEXT {
+        // These find our export by themselves, but must not where the driver has none.
+        let is_only_ours = linker::find_in_driver(hook.real.name()).is_null()
+            && linker::find_next(hook.real.name()).is_null();
+        if is_only_ours {
+            find_nothing
+        } else {
+            linker::next_dlsym()
+        }
+    } else if is_downstream(hook, caller) {
+        linker::next_dlsym()
+    } else {
+        find_hook
+    }
+}
+
+fn hook_named(name: &CStr) -> Option<&'static Hook> {
+    name.to_bytes()
+        .starts_with(b"cu")
+        .then(|| HOOKS.iter().find(|hook| hook.real.name() == name))?
+}
+
+/// Whether `caller` is in a library that our hooks call: the driver, or a later preload. Giving it a
+/// hook would make a loop.
+fn is_downstream(hook: &Hook, caller: *const c_void) -> bool {
+    let base_of = |address| linker::segment_at(address).map(|segment| segment.base);
+    // A later preload that exports `cuGetProcAddress` hands out hooks of its own for any name.
+    let next = [
+        hook.real,
+        &entry::cuGetProcAddress,
+        &entry::cuGetProcAddress_v2,
+    ];
+    linker::is_driver_loaded()
+        && base_of(caller).is_some_and(|caller| {
+            next.iter()
+                .any(|next| base_of(next.address()) == Some(caller))
+        })
+}
+
+impl Hook {
+    /// Comparing addresses picks the right version of a function with no table of versions.
+    fn replaces(&self, address: *mut c_void) -> bool {
+        !address.is_null()
+            && (address == self.real.address()
+                || address == linker::find_in_driver(self.real.name()))
+    }
+}
+
+unsafe extern "C" fn find_hook(library: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: `route` has read the name as a C string.
+    let hook = hook_named(unsafe { CStr::from_ptr(name) });
+    // SAFETY: the program's own arguments.
+    let found = unsafe { linker::next_dlsym()(library, name) };
+    hook.filter(|hook| hook.replaces(found))
+        .map_or(found, |hook| hook.ours)
+}
+
+/// Fails as `dlsym` does, with a message for `dlerror`.
+unsafe extern "C" fn find_nothing(_library: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: the C library is loaded, and `route` has read the name as a C string.
+    unsafe { linker::system_dlsym()(linker::loaded(c"libc.so.6"), name) }
+}
+
+/// # Safety
+/// The arguments are those of a `cuGetProcAddress` call.
+pub unsafe fn get_proc_address(
+    call: &Call<impl Real>,
+    name: *const c_char,
+    found: *mut *mut c_void,
+) -> Result {
+    call.forward()?;
+    // SAFETY: the driver has just read the name and written the address.
+    let (name, found) = unsafe { (CStr::from_ptr(name), &mut *found) };
+    let mut variants = HOOKS
+        .iter()
+        .filter(|hook| hook.real.name().to_bytes().starts_with(name.to_bytes()));
+    if let Some(hook) = variants.find(|hook| hook.replaces(*found)) {
+        *found = hook.ours;
+    }
+    Ok(())
+}

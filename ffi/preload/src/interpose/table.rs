@@ -1,0 +1,155 @@
+//! Every driver function that we stand in for. Each row names all the variants that share a body.
+
+use std::ptr::null_mut;
+
+use cuda_sys_shim::cuda::*;
+
+use super::{export, hooks, lookup};
+use crate::calls::{
+    context, foreign, graph, images, launch, memory, pointers, pool, sharing, stream, transfer,
+    virtual_memory,
+};
+use crate::work::{Source, Transfer};
+
+hooks! {
+    cuGetProcAddress cuGetProcAddress_v2 => |call, name, found, ..| lookup::get_proc_address(call, name, found);
+    cuInit => |call, _| context::initialize(call);
+
+    cuCtxDestroy cuCtxDestroy_v2 => |call, target| context::destroy(call, target);
+    cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 => |call, device| context::release_primary(call, device);
+    cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 => |call, device| context::reset_primary(call, device);
+    cuCtxEnablePeerAccess => |call, peer, _| context::enable_peer_access(call, peer);
+
+    cuStreamDestroy cuStreamDestroy_v2 => |call, on| stream::destroy(call, on);
+    cuStreamSynchronize cuStreamSynchronize_ptsz => |call, on| stream::synchronize(call, on);
+    cuStreamBeginCapture cuStreamBeginCapture_ptsz cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz
+    cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz => |call, ..| stream::begin_capture(call);
+    cuStreamEndCapture cuStreamEndCapture_ptsz => |call, on, _| stream::end_capture(call, on);
+    cuLaunchHostFunc cuLaunchHostFunc_ptsz cuStreamAddCallback cuStreamAddCallback_ptsz
+        => |call, ..| stream::add_host_function(call);
+
+    cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuLibraryLoadData
+        => |call, loaded, image, ..| images::load(call, loaded, image);
+    cuModuleLoad cuLibraryLoadFromFile => |call, loaded, path, ..| images::load_file(call, loaded, path);
+    cuModuleUnload cuLibraryUnload => |call, handle| images::unload(call, handle.cast());
+    cuLibraryGetModule cuLibraryGetKernel cuKernelGetFunction
+        => |call, part, whole, ..| images::derive(call, part.cast(), whole.cast());
+    cuModuleGetGlobal_v2 cuLibraryGetGlobal
+        => |call, _, _, handle, name| images::get_variable(call, handle.cast(), name);
+
+    cuLaunchKernel cuLaunchKernel_ptsz => |call, kernel, _, _, _, _, _, _, _, on, parameters, extra|
+        launch::kernel(call, kernel, on, parameters, extra);
+    cuLaunchCooperativeKernel cuLaunchCooperativeKernel_ptsz => |call, kernel, .., on, parameters|
+        launch::kernel(call, kernel, on, parameters, null_mut());
+    cuLaunchKernelEx cuLaunchKernelEx_ptsz => |call, config, kernel, parameters, extra|
+        launch::kernel(call, kernel, config.as_ref().map_or(null_mut(), |config| config.hStream), parameters, extra);
+    cuLaunch cuLaunchGrid => |call, ..| launch::opaque(call, null_mut());
+    cuLaunchGridAsync cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz => |call, .., on| launch::opaque(call, on);
+    cuLaunchCooperativeKernelMultiDevice => |call, launches, count, _| launch::on_several_devices(call, launches, count);
+
+    cuMemcpy cuMemcpy_ptds cuMemcpyHtoD_v2 cuMemcpyHtoD_v2_ptds cuMemcpyDtoH_v2 cuMemcpyDtoH_v2_ptds
+    cuMemcpyDtoD_v2 cuMemcpyDtoD_v2_ptds
+        => |call, to, from, bytes| transfer::one(call, null_mut(), || Transfer::copy(to as _, from as _, bytes));
+    cuMemcpyAsync cuMemcpyAsync_ptsz cuMemcpyHtoDAsync_v2 cuMemcpyHtoDAsync_v2_ptsz cuMemcpyDtoHAsync_v2
+    cuMemcpyDtoHAsync_v2_ptsz cuMemcpyDtoDAsync_v2 cuMemcpyDtoDAsync_v2_ptsz
+        => |call, to, from, bytes, on| transfer::one(call, on, || Transfer::copy(to as _, from as _, bytes));
+    cuMemcpyPeer cuMemcpyPeer_ptds
+        => |call, to, _, from, _, bytes| transfer::one(call, null_mut(), || Transfer::copy(to, from, bytes));
+    cuMemcpyPeerAsync cuMemcpyPeerAsync_ptsz
+        => |call, to, _, from, _, bytes, on| transfer::one(call, on, || Transfer::copy(to, from, bytes));
+    cuMemcpyAtoD_v2 cuMemcpyAtoD_v2_ptds
+        => |call, to, _, _, bytes| transfer::one(call, null_mut(), || Transfer::new(to, bytes, Source::Unknown));
+    cuMemcpyDtoA_v2 cuMemcpyDtoA_v2_ptds
+        => |call, _, _, from, bytes| transfer::one(call, null_mut(), || Transfer::read(from, bytes));
+    cuMemcpy2D_v2 cuMemcpy2D_v2_ptds cuMemcpy2DUnaligned_v2 cuMemcpy2DUnaligned_v2_ptds cuMemcpy3D_v2
+    cuMemcpy3D_v2_ptds cuMemcpy3DPeer cuMemcpy3DPeer_ptds => |call, copy| transfer::listed(call, null_mut(), copy, 1);
+    cuMemcpy2DAsync_v2 cuMemcpy2DAsync_v2_ptsz cuMemcpy3DAsync_v2 cuMemcpy3DAsync_v2_ptsz cuMemcpy3DPeerAsync
+    cuMemcpy3DPeerAsync_ptsz => |call, copy, on| transfer::listed(call, on, copy, 1);
+    cuMemcpyBatchAsync cuMemcpyBatchAsync_ptsz cuMemcpyBatchAsync_v2 cuMemcpyBatchAsync_v2_ptsz
+        => |call, to, from, sizes, count, .., on| transfer::batch(call, on, to, from, sizes, count);
+    cuMemcpy3DBatchAsync cuMemcpy3DBatchAsync_ptsz cuMemcpy3DBatchAsync_v2 cuMemcpy3DBatchAsync_v2_ptsz
+        => |call, count, copies, .., on| transfer::listed(call, on, copies, count);
+
+    cuMemsetD8_v2 cuMemsetD8_v2_ptds cuMemsetD16_v2 cuMemsetD16_v2_ptds cuMemsetD32_v2 cuMemsetD32_v2_ptds
+        => |call, to, value, count| transfer::one(call, null_mut(), || transfer::fill(to, 0, size_of_val(&value), count, 1));
+    cuMemsetD8Async cuMemsetD8Async_ptsz cuMemsetD16Async cuMemsetD16Async_ptsz cuMemsetD32Async cuMemsetD32Async_ptsz
+        => |call, to, value, count, on| transfer::one(call, on, || transfer::fill(to, 0, size_of_val(&value), count, 1));
+    cuMemsetD2D8_v2 cuMemsetD2D8_v2_ptds cuMemsetD2D16_v2 cuMemsetD2D16_v2_ptds cuMemsetD2D32_v2 cuMemsetD2D32_v2_ptds
+        => |call, to, pitch, value, width, height|
+            transfer::one(call, null_mut(), || transfer::fill(to, pitch, size_of_val(&value), width, height));
+    cuMemsetD2D8Async cuMemsetD2D8Async_ptsz cuMemsetD2D16Async cuMemsetD2D16Async_ptsz cuMemsetD2D32Async
+    cuMemsetD2D32Async_ptsz => |call, to, pitch, value, width, height, on|
+        transfer::one(call, on, || transfer::fill(to, pitch, size_of_val(&value), width, height));
+
+    cuStreamWriteValue32 cuStreamWriteValue32_ptsz cuStreamWriteValue32_v2 cuStreamWriteValue32_v2_ptsz
+    cuStreamWriteValue64 cuStreamWriteValue64_ptsz cuStreamWriteValue64_v2 cuStreamWriteValue64_v2_ptsz
+        => |call, on, at, value, _| transfer::one(call, on, || transfer::write_value(at, size_of_val(&value)));
+    cuStreamWaitValue32 cuStreamWaitValue32_ptsz cuStreamWaitValue32_v2 cuStreamWaitValue32_v2_ptsz
+    cuStreamWaitValue64 cuStreamWaitValue64_ptsz cuStreamWaitValue64_v2 cuStreamWaitValue64_v2_ptsz
+        => |call, on, at, value, _| stream::wait_for_value(call, on, at, size_of_val(&value));
+    cuStreamBatchMemOp cuStreamBatchMemOp_ptsz cuStreamBatchMemOp_v2 cuStreamBatchMemOp_v2_ptsz
+        => |call, on, count, operations, _| stream::use_values(call, on, operations, count);
+
+    cuGraphAddMemcpyNode cuGraphAddMemsetNode => |call, _, _, _, _, node, _| graph::describe_node(call, node);
+    cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams => |call, _, node| graph::describe_node(call, node);
+    cuGraphAddNode cuGraphAddNode_v2 cuGraphNodeSetParams => |call, .., node| graph::describe_node(call, node);
+    cuGraphInstantiate cuGraphInstantiate_v2 cuGraphInstantiateWithFlags cuGraphInstantiateWithParams
+    cuGraphInstantiateWithParams_ptsz => |call, executable, from, ..| graph::instantiate(call, executable, from);
+    cuGraphExecUpdate cuGraphExecUpdate_v2 => |call, executable, from, ..| graph::update(call, executable, from);
+    cuGraphExecKernelNodeSetParams cuGraphExecKernelNodeSetParams_v2 cuGraphExecMemcpyNodeSetParams
+    cuGraphExecMemsetNodeSetParams cuGraphExecBatchMemOpNodeSetParams cuGraphExecChildGraphNodeSetParams
+    cuGraphExecNodeSetParams => |call, executable, node, to, ..| graph::set_node(call, executable, node, to);
+    cuGraphLaunch cuGraphLaunch_ptsz => |call, executable, on| graph::launch(call, executable, on);
+    cuGraphExecDestroy => |call, executable| graph::destroy(call, executable);
+
+    cuMemAlloc_v2 => |call, address, bytes| memory::allocate(call, address, bytes);
+    cuMemAllocPitch_v2 => |call, address, pitch, width, height, element|
+        memory::allocate_pitched(call, address, pitch, width, height, element);
+    cuMemFree_v2 => |call, address| memory::free(call, address);
+    cuMemAllocAsync cuMemAllocAsync_ptsz => |call, address, bytes, on| pool::allocate(call, address, bytes, None, on);
+    cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz
+        => |call, address, bytes, pool, on| pool::allocate(call, address, bytes, Some(pool), on);
+    cuMemFreeAsync cuMemFreeAsync_ptsz => |call, address, on| pool::free(call, address, on);
+    cuMemPoolCreate => |call, pool, properties| pool::create(call, pool, properties);
+    cuMemPoolDestroy => |call, pool| pool::destroy(call, pool);
+    cuMemPoolTrimTo => |call, ..| pool::trim(call);
+    cuMemPoolSetAccess => |call, pool, access, count| pool::set_access(call, pool, access, count);
+    cuMemPoolGetAttribute => |call, pool, attribute, value| pool::attribute(call, pool, attribute, value);
+    cuMemPoolSetAttribute => |call, pool, attribute, _| pool::set_attribute(call, pool, attribute);
+    cuMemAllocManaged => |call, address, bytes, _| foreign::allocate_managed(call, address, bytes);
+    cuMemAllocHost_v2 cuMemHostAlloc => |call, address, bytes, ..| foreign::allocate_pinned(call, address, bytes);
+    cuMemHostRegister_v2 => |call, address, bytes, _| foreign::register_pinned(call, address, bytes);
+    cuMemFreeHost cuMemHostUnregister => |call, address| foreign::release_pinned(call, address);
+    cuMemGetInfo_v2 => |call, free, _| memory::report_free(call, free);
+
+    cuMemAddressReserve => |call, address, bytes, alignment, _, flags| virtual_memory::reserve(call, address, bytes, alignment, flags);
+    cuMemAddressFree => |call, address, bytes| virtual_memory::unreserve(call, address, bytes);
+    cuMemCreate => |call, handle, bytes, properties, flags| virtual_memory::create(call, handle, bytes, properties, flags);
+    cuMemRelease => |call, handle| virtual_memory::release(call, handle);
+    cuMemMap => |_call, address, bytes, offset, handle, flags| virtual_memory::map(address, bytes, offset, handle, flags);
+    cuMemUnmap => |call, address, bytes| virtual_memory::unmap(call, address, bytes);
+    cuMemSetAccess => |call, address, bytes, access, count| virtual_memory::set_access(call, address, bytes, access, count);
+    cuMemGetAccess => |call, flags, location, address| virtual_memory::get_access(call, flags, location, address);
+    cuMemRetainAllocationHandle => |call, handle, address| virtual_memory::retain(call, handle, address);
+    cuMemGetAllocationPropertiesFromHandle => |call, properties, handle| virtual_memory::properties(call, properties, handle);
+    cuMemExportToShareableHandle => |_call, exported, handle, kind, flags|
+        virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuMemExportToShareableHandle(exported, real, kind, flags));
+    cuMulticastBindMem => |_call, group, at, handle, offset, bytes, flags|
+        virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuMulticastBindMem(group, at, real, offset, bytes, flags));
+
+    cuPointerGetAttribute => |call, value, attribute, address| pointers::attribute(call, value, attribute, address);
+    cuPointerGetAttributes => |call, count, attributes, values, address| pointers::attributes(call, count, attributes, values, address);
+    cuMemGetAddressRange_v2 => |call, start, bytes, address| pointers::address_range(call, start, bytes, address);
+
+    cuPointerSetAttribute => |call, _, _, address| sharing::prepare_for_other_devices(call, address);
+    cuMemGetHandleForAddressRange => |call, _, address, bytes, ..| sharing::register(call, address, bytes);
+    cuMulticastBindAddr => |call, _, _, address, bytes, _| sharing::register(call, address, bytes);
+    cuTexObjectCreate => |call, texture, resource, ..| sharing::create_texture(call, texture, resource);
+    cuTexObjectDestroy => |call, texture| sharing::destroy_texture(call, texture);
+    cuTexRefSetAddress_v2 => |call, _, _, address, bytes| sharing::register(call, address, bytes);
+    cuTexRefSetAddress2D_v3 => |call, _, shape, address, pitch|
+        sharing::register(call, address, shape.as_ref().map_or(0, |shape| shape.Height.saturating_mul(pitch)));
+    cuIpcGetMemHandle => |call, handle, address| sharing::export(call, handle, address);
+    cuIpcOpenMemHandle cuIpcOpenMemHandle_v2 => |call, address, handle, _| sharing::import(call, address, &handle);
+    cuIpcCloseMemHandle => |call, address| sharing::close_import(call, address);
+}

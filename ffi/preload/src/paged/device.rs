@@ -1,0 +1,334 @@
+//! One device: its budget, its addresses, and what backs each of its pages.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use cuda_sys_shim::cuda::*;
+use rustc_hash::FxHashMap;
+use ulms_core::arena::Arena;
+use ulms_core::paging::{Pager, page_bytes_for};
+use ulms_settings::Amount;
+
+use super::moves::{Backing, Mapped};
+use super::stock::{self, Stock};
+use crate::driver::{self, Context, Result, device_attribute, output};
+use crate::runtime::{counters, settings};
+
+const MIB: u64 = 1 << 20;
+/// Addresses for each device. PyTorch's expandable segments reserve more than the card for each stream.
+const MOST_ADDRESSES: u64 = 4 << 40;
+/// What we make do with where the address space is limited.
+const LEAST_ADDRESSES: u64 = 16 << 30;
+/// No page is larger.
+const ARENA_ALIGNMENT: u64 = 64 * MIB;
+/// A page can leave only when a slot is free, so there must be some to spare.
+const LEAST_SPARE_SLOTS: usize = 2;
+
+/// The reserved addresses, in equal shares by device ordinal.
+struct Reservation {
+    addresses: Range<u64>,
+    share: u64,
+}
+
+static RESERVATION: OnceLock<Reservation> = OnceLock::new();
+
+/// Read when paging is first near, so that it reflects what the program has taken for itself.
+static HOST_LIMIT: LazyLock<u64> = LazyLock::new(|| settings().host_limit());
+
+/// The device whose share holds `address`.
+#[inline]
+pub fn ordinal_at(address: u64) -> Option<CUdevice> {
+    let Reservation { addresses, share } = RESERVATION.get()?;
+    addresses
+        .contains(&address)
+        .then(|| ((address - addresses.start) >> share.trailing_zeros()) as CUdevice)
+}
+
+#[inline]
+pub fn owns(address: u64) -> bool {
+    ordinal_at(address).is_some()
+}
+
+/// The caller holds the state's lock, so this happens once.
+fn addresses_of(ordinal: CUdevice) -> Result<Range<u64>> {
+    let Reservation { addresses, share } = match RESERVATION.get() {
+        Some(reservation) => reservation,
+        None => reserve().map(|reservation| RESERVATION.get_or_init(|| reservation))?,
+    };
+    let start = addresses.start + ordinal as u64 * share;
+    Ok(start..start + share)
+}
+
+fn reserve() -> Result<Reservation> {
+    // SAFETY: `output` supplies the only pointer.
+    let count = output(|count| unsafe { cuDeviceGetCount(count) })? as u64;
+    let mut share = MOST_ADDRESSES;
+    loop {
+        let bytes = (count * share) as usize;
+        // SAFETY: `output` supplies the only pointer.
+        match output(|start| unsafe {
+            cuMemAddressReserve(start, bytes, ARENA_ALIGNMENT as usize, 0, 0)
+        }) {
+            Ok(start) => {
+                return Ok(Reservation {
+                    addresses: start..start + count * share,
+                    share,
+                });
+            }
+            Err(error) if share <= LEAST_ADDRESSES => return Err(error),
+            Err(_) => share /= 2,
+        }
+    }
+}
+
+pub struct Device {
+    pub page_bytes: u64,
+    pub budget: u64,
+    /// Left free on the card for what the driver takes later: code, stacks and libraries' state.
+    reserve: u64,
+    /// The program's memory that stays with the driver. It comes out of the budget.
+    pub unpaged_bytes: u64,
+    /// Pages for handles that the program has created but not yet mapped.
+    pub promised_pages: usize,
+    pub arena: Arena,
+    pub stock: Stock,
+    /// Has no entry for a page with no memory, or one that is moving.
+    pub backing: FxHashMap<u64, Backing>,
+    /// Pages that no allocation needs, but that we still keep: while the job fits, mapped for the next
+    /// allocation; while paging, until the pager lets go of them.
+    pub spare: BTreeSet<u64>,
+    /// The devices that may use this one's pages.
+    pub access: Arc<[CUmemAccessDesc]>,
+    /// Present only while paging.
+    pub pager: Option<Pager>,
+}
+
+impl Device {
+    /// Fails with what the driver lacks.
+    pub fn open(ordinal: CUdevice, context: Context) -> std::result::Result<Self, &'static str> {
+        if entry::cuFuncGetParamInfo.address().is_null()
+            || entry::cuKernelGetParamInfo.address().is_null()
+        {
+            return Err("the driver is older than CUDA 12.4, and cannot describe kernel arguments");
+        }
+        if device_attribute(
+            ordinal,
+            CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+        ) != Ok(1)
+        {
+            return Err("the driver has no virtual memory management for it");
+        }
+        let (free, total) = context
+            .memory()
+            .map_err(|_| "the driver does not report its memory")?;
+        let reserve = (total / 32).max((total / 8).min(768 * MIB));
+        let factor = settings()
+            .gpu_memory_factor
+            .map(|percent| total / 100 * u64::from(percent));
+        let chosen = settings()
+            .gpu_memory
+            .map(|amount| Amount::of(amount, total))
+            .or(factor);
+        let budget = chosen.unwrap_or(free.saturating_sub(reserve)).min(total);
+        let page_bytes = page_bytes_for(budget);
+        let stock = Stock::new(ordinal, page_bytes)
+            .map_err(|_| "the driver cannot map host memory into it")?;
+        let addresses = addresses_of(ordinal)
+            .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
+        counters().budget_bytes.fetch_add(budget, Relaxed);
+        Ok(Self {
+            page_bytes,
+            budget,
+            reserve,
+            unpaged_bytes: 0,
+            promised_pages: 0,
+            arena: Arena::new(addresses, page_bytes),
+            stock,
+            backing: FxHashMap::default(),
+            spare: BTreeSet::new(),
+            access: [driver::access_for(ordinal)].into(),
+            pager: None,
+        })
+    }
+
+    pub fn pages_for(&self, bytes: u64) -> usize {
+        bytes.div_ceil(self.page_bytes) as usize
+    }
+
+    /// `range`, widened to page boundaries.
+    pub fn whole_pages(&self, range: &Range<u64>) -> Range<u64> {
+        range.start - range.start % self.page_bytes..range.end.next_multiple_of(self.page_bytes)
+    }
+
+    pub fn needed_pages(&self) -> usize {
+        self.arena.occupied_pages().len() + self.promised_pages
+    }
+
+    /// The frames that the budget allows.
+    pub fn frame_limit(&self) -> usize {
+        (self.budget.saturating_sub(self.unpaged_bytes) / self.page_bytes) as usize
+    }
+
+    pub fn usable_frames(&self) -> usize {
+        self.stock.frames.min(self.frame_limit())
+    }
+
+    /// The pages that can be had with no more pinning.
+    pub fn room(&self) -> usize {
+        (self.frame_limit() + self.stock.slots.saturating_sub(LEAST_SPARE_SLOTS))
+            .saturating_sub(self.needed_pages())
+    }
+
+    fn slot_limit(&self) -> usize {
+        self.stock.slots
+            + (HOST_LIMIT.saturating_sub(counters().host_bytes.load(Relaxed)) / self.page_bytes)
+                as usize
+    }
+
+    /// Refuses what cannot fit even with all the host memory allowed, before any is taken.
+    pub fn check_room_for(&self, pages: usize) -> Result {
+        let beyond_budget =
+            (self.needed_pages().saturating_add(pages)).saturating_sub(self.frame_limit());
+        if beyond_budget == 0
+            || beyond_budget <= self.slot_limit().saturating_sub(LEAST_SPARE_SLOTS)
+        {
+            return Ok(());
+        }
+        log!(
+            Info,
+            "out of memory: the host limit of {} is used up",
+            ulms_settings::Size(*HOST_LIMIT)
+        );
+        Err(CUDA_ERROR_OUT_OF_MEMORY)
+    }
+
+    /// The slots that the pages without frames must have, and those that let evictions run ahead.
+    fn slots_wanted(&self) -> (usize, usize) {
+        match self.needed_pages().saturating_sub(self.usable_frames()) {
+            0 => (0, 0),
+            excess => {
+                let ahead = excess / 4 + self.pages_for((self.budget / 4).min(256 * MIB));
+                (
+                    excess + LEAST_SPARE_SLOTS,
+                    excess + ahead.max(LEAST_SPARE_SLOTS),
+                )
+            }
+        }
+    }
+
+    /// Gets memory for every needed page, so that running out shows now and never in a launch.
+    pub fn stock_up(&mut self, context: Context) -> Result {
+        self.check_room_for(0)?;
+        let frames_wanted = (self.needed_pages() + self.spare.len()).min(self.frame_limit());
+        if frames_wanted > self.stock.frames {
+            // Other processes may have taken some of the card since the budget was set.
+            let affordable = context.memory()?.0.saturating_sub(self.reserve) / self.page_bytes;
+            self.stock
+                .add_frames((frames_wanted - self.stock.frames).min(affordable as usize));
+        }
+        let (required, wanted) = self.slots_wanted();
+        if wanted > self.stock.slots && required <= self.slot_limit() {
+            let missing = wanted.min(self.slot_limit()) - self.stock.slots;
+            if missing > 0 {
+                self.stock.add_slots(missing, context, &mut self.arena);
+            }
+        }
+        self.announce_capacity();
+        if self.stock.slots >= required {
+            Ok(())
+        } else {
+            Err(CUDA_ERROR_OUT_OF_MEMORY)
+        }
+    }
+
+    pub fn announce_capacity(&mut self) {
+        let (frames, slots) = (self.usable_frames(), self.stock.slots);
+        if let Some(pager) = &mut self.pager {
+            pager.set_capacity(frames, slots);
+        }
+    }
+
+    /// Maps frames under `pages`, which ascend, with no pager. False if there are too few.
+    pub fn back_directly(&mut self, pages: &[u64]) -> Result<bool> {
+        let limit = self.frame_limit();
+        while self.stock.free_frames.len() < pages.len() + self.stock.frames.saturating_sub(limit) {
+            let Some(&page) = self.spare.last() else {
+                return Ok(false);
+            };
+            self.strip(page)?;
+        }
+        self.stock.shed_frames(limit);
+        let page_bytes = self.page_bytes;
+        // Granting access is the slow part, and one call serves a whole run.
+        let mapped = pages
+            .chunk_by(|page, next| page + page_bytes == *next)
+            .try_for_each(|run| {
+                run.iter().try_for_each(|&page| self.map_free_frame(page))?;
+                stock::grant(run[0], run.len() as u64 * page_bytes, &self.access)
+            });
+        if mapped.is_err() {
+            pages.iter().for_each(|&page| _ = self.strip(page));
+        }
+        mapped.map(|()| true)
+    }
+
+    fn map_free_frame(&mut self, page: u64) -> Result {
+        let frame = *self
+            .stock
+            .free_frames
+            .last()
+            .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+        frame.map(page, self.page_bytes)?;
+        let frame = self.stock.free_frames.pop();
+        self.backing.insert(
+            page,
+            Backing {
+                frame,
+                slot: None,
+                mapped: Mapped::Frame,
+            },
+        );
+        Ok(())
+    }
+
+    /// Takes all memory from a page that nothing is using.
+    pub fn strip(&mut self, page: u64) -> Result {
+        if let Some(backing) = self.backing.get_mut(&page) {
+            backing.show(Mapped::Nothing, page, self.page_bytes, &[])?;
+            self.stock.free_frames.extend(backing.frame);
+            self.stock.free_slots.extend(backing.slot);
+            self.backing.remove(&page);
+        }
+        self.spare.remove(&page);
+        Ok(())
+    }
+
+    /// Strips the spare pages that the pager, if there is one, can let go of.
+    pub fn strip_spares(&mut self) {
+        for page in self.spare.clone() {
+            let is_resident = self
+                .backing
+                .get(&page)
+                .is_some_and(|backing| backing.frame.is_some());
+            if self
+                .pager
+                .as_mut()
+                .is_none_or(|pager| pager.remove_page(page))
+                && self.strip(page).is_err()
+                && let Some(pager) = self.pager.as_mut().filter(|_| is_resident)
+            {
+                pager.add_page(page, true);
+            }
+        }
+    }
+
+    /// Gives back to the driver whatever the allocations do not need. There must be no pager.
+    pub fn shed(&mut self) {
+        self.strip_spares();
+        self.stock.shed_frames(self.needed_pages());
+        self.stock
+            .shed_slots(self.slots_wanted().1, &mut self.arena);
+    }
+}

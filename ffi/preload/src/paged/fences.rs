@@ -1,0 +1,219 @@
+//! Learning when queued work has finished, from events recorded behind it.
+//!
+//! An event costs a third of a launch, so one serves a batch of small operations.
+
+use std::collections::BTreeSet;
+
+use cuda_sys_shim::cuda::*;
+use ulms_core::paging::Ticket;
+
+use super::state::{Locked, State, lock};
+use super::worker;
+use crate::dispatch;
+use crate::driver::{Context, Event, EventPool, Result, Stream};
+
+/// A batch is closed at either limit, so that it never keeps much memory from moving.
+const BATCH_BYTES: u64 = 16 << 20;
+const BATCH_OPERATIONS: usize = 32;
+
+/// One queue of the GPU's work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Lane {
+    pub context: Context,
+    pub stream: Stream,
+    /// Every thread's default stream has the same handle. Zero for any other stream.
+    thread: libc::pthread_t,
+}
+
+impl Lane {
+    pub fn new(context: Context, stream: Stream) -> Self {
+        // SAFETY: no arguments.
+        let thread = if stream == Stream::PER_THREAD {
+            unsafe { libc::pthread_self() }
+        } else {
+            0
+        };
+        Self {
+            context,
+            stream,
+            thread,
+        }
+    }
+}
+
+/// An operation's ticket on one device.
+pub type Claim = (CUdevice, Ticket);
+
+struct Batch {
+    lane: Lane,
+    claims: Vec<Claim>,
+    bytes: u64,
+    operations: usize,
+}
+
+pub struct Fence {
+    pub lane: Lane,
+    /// `None` if the work is known to have finished.
+    pub event: Option<Event>,
+    id: u64,
+    claims: Vec<Claim>,
+}
+
+#[derive(Default)]
+pub struct Fences {
+    /// Queued work with no event behind it yet.
+    batches: Vec<Batch>,
+    pub events: EventPool,
+    next_id: u64,
+    outstanding: BTreeSet<u64>,
+    /// The fence that a drain last gave up on, so that a kernel which never ends costs one wait.
+    stuck: Option<u64>,
+    /// Fences for which the worker's ring had no room.
+    pub overflow: Vec<Fence>,
+}
+
+impl Fence {
+    /// Without an event, waiting here is the only way to know.
+    fn record(&mut self, event: Result<Event>) {
+        let Lane {
+            context, stream, ..
+        } = self.lane;
+        let record = |event: Event| {
+            context
+                .within(|| event.record(stream))
+                .inspect_err(|_| event.destroy())
+        };
+        self.event = event.ok().filter(|&event| record(event).is_ok());
+        if self.event.is_none() && context.within(|| stream.synchronize()).is_err() {
+            // If this fails too the context is broken, and runs nothing more.
+            let _ = context.synchronize();
+        }
+    }
+}
+
+impl Fences {
+    fn open(&mut self, batch: Batch) -> (Fence, Result<Event>) {
+        self.next_id += 1;
+        self.outstanding.insert(self.next_id);
+        let fence = Fence {
+            lane: batch.lane,
+            event: None,
+            id: self.next_id,
+            claims: batch.claims,
+        };
+        (
+            fence,
+            self.events
+                .take(batch.lane.context, CU_EVENT_DISABLE_TIMING),
+        )
+    }
+
+    fn send(&mut self, fence: Fence) {
+        self.overflow.extend(worker::offer(fence));
+    }
+
+    /// Disowns the tickets of a pager that is going away.
+    pub fn abandon(&mut self) {
+        self.batches.clear();
+        self.outstanding.clear();
+    }
+}
+
+impl State {
+    /// Puts an event behind the open batches of the chosen lanes.
+    pub fn close_batches(&mut self, is_chosen: impl Fn(&Lane) -> bool) {
+        while let Some(index) = self
+            .fences
+            .batches
+            .iter()
+            .position(|batch| is_chosen(&batch.lane))
+        {
+            let batch = self.fences.batches.swap_remove(index);
+            let (mut fence, event) = self.fences.open(batch);
+            fence.record(event);
+            self.fences.send(fence);
+        }
+    }
+
+    pub fn complete(&mut self, claims: &[Claim]) {
+        for &(device, ticket) in claims {
+            self.pager(device)
+                .into_iter()
+                .for_each(|pager| pager.complete(ticket));
+        }
+    }
+
+    pub fn retire(&mut self, fence: Fence) {
+        if self.fences.outstanding.remove(&fence.id) {
+            self.complete(&fence.claims);
+            self.progress += 1;
+        }
+        if let Some(event) = fence.event {
+            self.fences.events.give_back(fence.lane.context, event);
+        }
+    }
+}
+
+impl Locked {
+    /// Completes `claims` once the work that this thread has just queued on `lane` has finished.
+    pub fn fence(&mut self, lane: Lane, claims: &[Claim], bytes: u64) {
+        // No other thread can reach a per-thread stream, and any stream may join a capture.
+        let is_urgent = self.waiters > 0 || lane.thread != 0 || dispatch::is_any_capturing();
+        let batches = &mut self.fences.batches;
+        let index = batches
+            .iter()
+            .position(|batch| batch.lane == lane)
+            .unwrap_or_else(|| {
+                batches.push(Batch {
+                    lane,
+                    claims: Vec::new(),
+                    bytes: 0,
+                    operations: 0,
+                });
+                batches.len() - 1
+            });
+        let batch = &mut batches[index];
+        batch.claims.extend_from_slice(claims);
+        batch.bytes = batch.bytes.saturating_add(bytes);
+        batch.operations += 1;
+        if is_urgent || batch.bytes >= BATCH_BYTES || batch.operations >= BATCH_OPERATIONS {
+            let batch = batches.swap_remove(index);
+            let (mut fence, event) = self.fences.open(batch);
+            // Recording blocks while the stream's queue is full.
+            self.unlocked(|| fence.record(event));
+            self.fences.send(fence);
+        }
+    }
+
+    /// Waits for all the work queued so far. Fails if some of it seems to be waiting for the host.
+    pub fn drain(&mut self) -> Result {
+        self.close_batches(|_| true);
+        let last = self.fences.next_id;
+        let oldest = move |state: &State| {
+            state
+                .fences
+                .outstanding
+                .first()
+                .copied()
+                .filter(|&id| id <= last)
+        };
+        let is_hopeless = oldest(self).is_some_and(|id| self.fences.stuck == Some(id));
+        if is_hopeless || !self.wait_until(|state| oldest(state).is_none())? {
+            self.fences.stuck = oldest(self);
+            return Err(CUDA_ERROR_NOT_READY);
+        }
+        Ok(())
+    }
+}
+
+/// An event recorded later would become part of the graph.
+pub fn before_capture() {
+    lock().close_batches(|_| true);
+}
+
+/// The handle may soon belong to another stream.
+pub fn before_stream_ends(stream: Stream) {
+    let mut state = lock();
+    state.close_batches(|lane| lane.stream == stream);
+    state.pools.forget_stream(stream);
+}

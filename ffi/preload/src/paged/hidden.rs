@@ -1,0 +1,346 @@
+//! Keeping the record of which memory holds addresses: after copies, after kernels, and by reading.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cuda_sys_shim::cuda::*;
+use rustc_hash::FxHashSet;
+use ulms_core::arguments::find_addresses;
+use ulms_core::epoch;
+use ulms_core::tables::{Habits, Stamp, Targets};
+
+use super::device::{ordinal_at, owns};
+use super::foreign::Foreign;
+use super::reach::{Found, INDIRECT, Operand, Place, Reach};
+use super::scanner::Scanner;
+use super::state::State;
+use crate::blocks;
+use crate::driver::{Context, Result, output};
+use crate::work::{Source, Transfer};
+
+/// A larger upload is searched on the GPU, which is a hundred times as fast but must be waited for.
+const MOST_BYTES_TO_READ_AT_UPLOAD: u64 = 256 << 10;
+
+/// Relaxed: the program orders the call that sets it before the work that depends on it.
+static HAS_LATE_HOST_WRITES: AtomicBool = AtomicBool::new(false);
+
+/// The program can make the GPU wait for the host. From now on, what pinned memory holds when work is
+/// queued need not be what that work reads.
+pub fn expect_late_host_writes() {
+    HAS_LATE_HOST_WRITES.store(true, Relaxed);
+}
+
+pub fn has_late_host_writes() -> bool {
+    HAS_LATE_HOST_WRITES.load(Relaxed)
+}
+
+/// Keeps one address for each block that is pointed into.
+#[derive(Default)]
+struct Distinct {
+    addresses: Vec<u64>,
+    blocks: FxHashSet<u64>,
+    /// Tables mostly point into one block many times over.
+    last: Range<u64>,
+}
+
+impl Distinct {
+    /// False if the address leads nowhere.
+    fn add(&mut self, address: u64, state: &State) -> bool {
+        if !self.last.contains(&address) {
+            match state.block_near(address, &epoch::pin()) {
+                Found::Block(range, _) => self.last = range,
+                Found::Opaque => {
+                    self.last = state
+                        .foreign
+                        .at(address)
+                        .map_or(0..0, |foreign| foreign.range.clone())
+                }
+                Found::Nothing => return false,
+            }
+            self.addresses
+                .extend(self.blocks.insert(self.last.start).then_some(address));
+        }
+        true
+    }
+}
+
+/// Groups the addresses that a search finds, in ascending places, by the block that holds them.
+#[derive(Default)]
+struct Findings {
+    tables: Vec<(Range<u64>, Distinct)>,
+    holder: Range<u64>,
+}
+
+impl Findings {
+    fn add(&mut self, place: u64, address: u64, state: &State) {
+        if !self.holder.contains(&place) {
+            let Found::Block(holder, _) = state.block_at(place, &epoch::pin()) else {
+                return;
+            };
+            self.holder = holder;
+            self.tables.push((0..0, Distinct::default()));
+        }
+        if let Some((range, targets)) = self.tables.last_mut()
+            && targets.add(address, state)
+        {
+            *range = if range.is_empty() {
+                place..place + 8
+            } else {
+                range.start.min(place)..range.end.max(place + 8)
+            };
+        }
+    }
+}
+
+/// # Safety
+/// The host can read the range. Another thread may be writing it, which at worst shows a wrong address.
+unsafe fn search_host(range: &Range<u64>, position: u64, mut found: impl FnMut(u64, u64)) {
+    // SAFETY: the caller's.
+    let bytes = unsafe {
+        std::slice::from_raw_parts(range.start as *const u8, (range.end - range.start) as usize)
+    };
+    find_addresses(bytes, position, &blocks::window(), |offset, address| {
+        found(range.start + offset as u64, address)
+    });
+}
+
+impl State {
+    /// The blocks that host memory points into, if it is read from `position`.
+    ///
+    /// # Safety
+    /// The host can read the range.
+    pub unsafe fn targets_in_host(&self, range: &Range<u64>, position: u64) -> Vec<u64> {
+        let mut targets = Distinct::default();
+        // SAFETY: the caller's.
+        unsafe { search_host(range, position, |_, address| _ = targets.add(address, self)) };
+        targets.addresses
+    }
+
+    /// Call once the driver has accepted the transfer.
+    pub fn note_transfer(&mut self, transfer: &Transfer) {
+        let to = &transfer.to;
+        if !owns(to.start) && self.foreign.at(to.start).is_none() {
+            return;
+        }
+        let (copied, read) = match &transfer.from {
+            Source::Pattern => (None, None),
+            Source::Unknown => (Some(Targets::Unknown), None),
+            Source::Memory(from) => (self.tables.copy_of(from), self.read_upload(from, transfer)),
+        };
+        if transfer.is_dense {
+            self.tables.clear(to);
+        }
+        copied
+            .into_iter()
+            .chain(read)
+            .for_each(|targets| self.tables.add(to.clone(), targets));
+    }
+
+    /// What a source holds, if it is not memory whose tables are on record.
+    fn read_upload(&self, from: &Range<u64>, transfer: &Transfer) -> Option<Targets> {
+        let is_readable = match self.foreign.at(from.start).map(|foreign| foreign.kind) {
+            Some(Foreign::Opaque) => false,
+            Some(Foreign::Host) => !has_late_host_writes(),
+            Some(Foreign::Device) => return None,
+            None if from.is_empty() || owns(from.start) => return None,
+            // The driver knows nothing of pageable memory.
+            // SAFETY: `output` supplies the only pointer, of the attribute's width.
+            None => {
+                output::<u32>(|kind| unsafe {
+                    cuPointerGetAttribute(kind.cast(), CU_POINTER_ATTRIBUTE_MEMORY_TYPE, from.start)
+                }) == Err(CUDA_ERROR_INVALID_VALUE)
+            }
+        };
+        Some(
+            if is_readable
+                && transfer.is_dense
+                && from.end - from.start <= MOST_BYTES_TO_READ_AT_UPLOAD
+            {
+                // SAFETY: host memory that the driver has accepted, in a call that has not yet returned.
+                Targets::Known(unsafe { self.targets_in_host(from, transfer.to.start) })
+            } else {
+                Targets::Unknown
+            },
+        )
+    }
+
+    /// Records what a launch that was not watched may have written.
+    pub fn guess_writes(&mut self, reach: &Reach, habits: &Habits) {
+        let has_table = reach.has_table();
+        for holder in reach
+            .operands
+            .iter()
+            .filter(|operand| habits.writes_addresses(operand.position, has_table))
+        {
+            let others = reach
+                .operands
+                .iter()
+                .filter(|other| other.range != holder.range);
+            let targets = if reach.is_anywhere {
+                Targets::Unknown
+            } else {
+                Targets::guess(others.map(|other| other.range.start))
+            };
+            self.tables.add(holder.range.clone(), targets);
+        }
+    }
+
+    /// Reads the blocks of a launch that has finished. Returns those to which it wrote addresses.
+    pub fn find_writes<'a>(&mut self, reach: &'a Reach, stamp: Stamp) -> Result<Vec<&'a Operand>> {
+        let targets_of = |state: &Self, holder: &Operand| -> FxHashSet<u64> {
+            let held = state
+                .tables
+                .overlapping(&holder.range)
+                .flat_map(|(_, targets)| targets.addresses());
+            let guard = &epoch::pin();
+            let block = |&address| {
+                if let Found::Block(range, _) = state.block_near(address, guard) {
+                    Some(range)
+                } else {
+                    None
+                }
+            };
+            held.filter_map(block)
+                .filter(|range| *range != holder.range)
+                .map(|range| range.start)
+                .collect()
+        };
+        let before: Vec<_> = reach
+            .operands
+            .iter()
+            .map(|holder| targets_of(self, holder))
+            .collect();
+        self.read_tables(&reach.operands, stamp)?;
+        let was_given = |target: &u64, is_new: bool| {
+            // What a table held before proves nothing, unless the kernel was also given it directly.
+            let mut givers = reach
+                .operands
+                .iter()
+                .filter(|operand| operand.range.contains(target));
+            (is_new && reach.is_anywhere)
+                || givers.any(|giver| is_new || giver.position != INDIRECT)
+        };
+        let wrote = |(holder, before): &(&Operand, FxHashSet<u64>)| {
+            targets_of(self, holder)
+                .iter()
+                .any(|target| was_given(target, !before.contains(target)))
+        };
+        Ok(reach
+            .operands
+            .iter()
+            .zip(before)
+            .filter(wrote)
+            .map(|(holder, _)| holder)
+            .collect())
+    }
+
+    /// Replaces the record of some mapped memory by what it holds. Work queued before `stamp` has finished.
+    pub fn read_tables(&mut self, operands: &[Operand], stamp: Stamp) -> Result {
+        let mut seen = FxHashSet::default();
+        let operands: Vec<_> = operands
+            .iter()
+            .filter(|operand| seen.insert(operand.range.clone()))
+            .collect();
+        let mut findings = Findings::default();
+        let mut on_devices: Vec<(Context, Range<u64>)> = Vec::new();
+        for Operand { range, place, .. } in operands.iter().copied() {
+            for foreign in self
+                .foreign
+                .overlapping(range)
+                .filter(|foreign| foreign.kind != Foreign::Opaque)
+            {
+                let part = foreign.range.start.max(range.start)..foreign.range.end.min(range.end);
+                if foreign.kind == Foreign::Host {
+                    // SAFETY: pinned memory on record, which cannot be freed while the state is locked.
+                    unsafe {
+                        search_host(&part, part.start, |place, address| {
+                            findings.add(place, address, self)
+                        })
+                    };
+                } else {
+                    on_devices.push((
+                        foreign
+                            .context
+                            .map_or_else(|| self.context_at(part.start), Ok)?,
+                        part,
+                    ));
+                }
+            }
+            if matches!(place, Place::Paged { .. }) {
+                let context = self.context_at(range.start)?;
+                on_devices.extend(
+                    self.allocations
+                        .within(range)
+                        .into_iter()
+                        .map(|part| (context, part)),
+                );
+            }
+        }
+        on_devices.sort_by_key(|(context, _)| context.0);
+        for group in on_devices.chunk_by(|one, other| one.0 == other.0) {
+            let scanner = self.scanner_in(group[0].0)?;
+            let ranges = group.iter().map(|(_, range)| range.clone());
+            scanner.search(ranges, &blocks::window(), |place, address| {
+                findings.add(place, address, self)
+            })?;
+        }
+        operands
+            .iter()
+            .for_each(|operand| self.tables.clear_up_to(&operand.range, stamp));
+        for (range, targets) in findings.tables {
+            self.tables.add(range, Targets::Known(targets.addresses));
+        }
+        Ok(())
+    }
+
+    /// Nothing was recorded while the job fitted, so the pages of that time are all read.
+    pub fn find_first_tables(
+        &mut self,
+        pinned: &BTreeSet<u64>,
+        are_others_written: bool,
+    ) -> Result {
+        let (mut mapped, mut unknown): (Vec<Operand>, _) = (Vec::new(), Vec::new());
+        for device in self.devices.values() {
+            for page in device.arena.occupied_pages() {
+                let range = page..page + device.page_bytes;
+                if !pinned.contains(&page) {
+                    unknown.extend(are_others_written.then_some(range));
+                } else if let Some(last) = mapped.last_mut().filter(|last| last.range.end == page) {
+                    last.range.end = range.end;
+                } else {
+                    mapped.push(Operand::new(
+                        range,
+                        Place::Paged { is_dropped: false },
+                        INDIRECT,
+                    ));
+                }
+            }
+        }
+        self.read_tables(&mapped, self.tables.stamp())?;
+        let foreign = self
+            .foreign
+            .overlapping(&(0..u64::MAX))
+            .filter(|foreign| foreign.kind == Foreign::Device);
+        unknown.extend(foreign.map(|foreign| foreign.range.clone()));
+        unknown
+            .into_iter()
+            .for_each(|range| self.tables.add(range, Targets::Unknown));
+        Ok(())
+    }
+
+    fn context_at(&self, address: u64) -> Result<Context> {
+        self.context_on(ordinal_at(address).ok_or(CUDA_ERROR_INVALID_VALUE)?)
+    }
+
+    fn scanner_in(&mut self, context: Context) -> Result<Scanner> {
+        if let Some(scanner) = self
+            .scanners
+            .iter()
+            .find(|scanner| scanner.context == context)
+        {
+            return Ok(*scanner);
+        }
+        Scanner::new(context).inspect(|scanner| self.scanners.push(*scanner))
+    }
+}

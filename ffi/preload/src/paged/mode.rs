@@ -1,0 +1,401 @@
+//! Going from fitting to paging, and back.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use cuda_sys_shim::cuda::*;
+use ulms_core::epoch::pin;
+use ulms_core::gate::Pass;
+use ulms_core::paging::Pager;
+use ulms_core::tables::Tables;
+use ulms_settings::Size;
+
+use super::device::{Device, owns};
+use super::moves::Mapped;
+use super::state::{Locked, State, lock};
+use super::worker;
+use crate::blocks::TRACKER;
+use crate::dispatch::{self, GATE};
+use crate::driver::{Context, Event, RelaxedCapture, Result};
+
+/// How long the first paged launch waits for the work queued before it. Later ones do not wait.
+const START_PATIENCE: Duration = Duration::from_secs(5);
+/// Operations with no move before paging ends, if everything allocated fits.
+const QUIET_WHEN_FITTING: u64 = 256;
+/// The same if only the live data fits. It is longer than the quiet part of a training step, since
+/// leaving forgets what the pager has learned; and it grows each time that paging begins again.
+const QUIET_WHEN_HOLLOW: u64 = 8192;
+/// Freed memory goes back to the driver after this long with no other free.
+const TIDY_DELAY: Duration = Duration::from_millis(200);
+
+/// Only read for the summary at exit, so Relaxed is enough.
+static HAS_PAGED: AtomicBool = AtomicBool::new(false);
+/// Paging has ended with some dead pages left unmapped. Set before the gate leaves paging mode and
+/// read after asking the gate, so the gate orders it.
+static IS_HOLLOW: AtomicBool = AtomicBool::new(false);
+
+#[derive(Default)]
+pub struct Mode {
+    phase: Phase,
+    times_begun: u32,
+    quiet_operations: u64,
+    tidy_at: Option<Instant>,
+}
+
+#[derive(Default)]
+enum Phase {
+    #[default]
+    Fitting,
+    /// Work that the pager never saw may still be running, so the pages of that time stay put.
+    Starting(Start),
+    Paging,
+}
+
+#[derive(Default)]
+struct Start {
+    pinned: BTreeSet<u64>,
+    /// Events behind that work.
+    barrier: Option<Vec<(Context, Event)>>,
+    deadline: Option<Instant>,
+    /// Some launch did not wait for the start to finish, and may have written anywhere.
+    ran_blind: bool,
+}
+
+impl Mode {
+    pub fn is_fitting(&self) -> bool {
+        matches!(self.phase, Phase::Fitting)
+    }
+
+    pub fn note_move(&mut self) {
+        self.quiet_operations = 0;
+    }
+
+    pub fn tidy_soon(&mut self) {
+        if self.tidy_at.replace(Instant::now() + TIDY_DELAY).is_none() {
+            worker::wake();
+        }
+    }
+
+    pub fn forget_context(&mut self, context: Context) {
+        if let Phase::Starting(Start {
+            barrier: Some(barrier),
+            ..
+        }) = &mut self.phase
+        {
+            barrier.retain(|(owner, _)| *owner != context);
+        }
+    }
+
+    /// The start's pin on a page goes when its last allocation does.
+    pub fn unpin_from_start(&mut self, page: u64, device: &mut Device) {
+        if let (Phase::Starting(start), Some(pager)) = (&mut self.phase, &mut device.pager)
+            && start.pinned.remove(&page)
+        {
+            pager.unpin(page..page + device.page_bytes);
+        }
+    }
+}
+
+pub fn has_paged() -> bool {
+    HAS_PAGED.load(Relaxed)
+}
+
+impl State {
+    /// Gets memory for `pages`, which are newly needed and ascend. Begins paging if it must.
+    pub fn provide(&mut self, ordinal: CUdevice, pages: &[u64]) -> Result {
+        let context = self.context_on(ordinal)?;
+        let device = self.device(ordinal)?;
+        device.stock_up(context)?;
+        if device.pager.is_none() && !device.back_directly(pages)? {
+            if !HAS_PAGED.swap(true, Relaxed) {
+                let on_card =
+                    Size(device.usable_frames() as u64 * device.page_bytes + device.unpaged_bytes);
+                log!(
+                    Warn,
+                    "the job has outgrown {on_card} on GPU {ordinal}; paging to host memory"
+                );
+            }
+            self.begin_paging();
+        }
+        let device = self.device(ordinal)?;
+        if let Some(pager) = &mut device.pager {
+            for &page in pages {
+                pager.add_page(page, false);
+                pager.block_freed(page..page + device.page_bytes);
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_paging(&mut self) {
+        GATE.begin_paging();
+        IS_HOLLOW.store(false, Relaxed);
+        let mut start = Start::default();
+        for device in self.devices.values_mut() {
+            device.strip_spares();
+            let mut pager = Pager::new(device.page_bytes);
+            for page in device
+                .arena
+                .occupied_pages()
+                .chain(device.spare.iter().copied())
+            {
+                let is_resident = device.backing.contains_key(&page);
+                pager.add_page(page, is_resident);
+                if is_resident {
+                    pager.pin(page..page + device.page_bytes);
+                    start.pinned.insert(page);
+                }
+            }
+            device.pager = Some(pager);
+            device.announce_capacity();
+        }
+        self.apply_pins();
+        self.mode.phase = Phase::Starting(start);
+        self.mode.times_begun += 1;
+        self.mode.note_move();
+        worker::wake();
+    }
+
+    /// Whether the work queued before paging began has finished.
+    fn has_passed_barrier(&mut self) -> bool {
+        let Phase::Starting(start) = &mut self.mode.phase else {
+            return true;
+        };
+        if start.barrier.is_none() && GATE.untracked_have_left() && !dispatch::is_any_capturing() {
+            let events = self
+                .contexts
+                .iter()
+                .map(|&(context, _)| Ok(barrier_in(context)?.map(|event| (context, event))));
+            start.barrier = events
+                .filter_map(Result::transpose)
+                .collect::<Result<_>>()
+                .ok();
+        }
+        let Some(barrier) = &mut start.barrier else {
+            return false;
+        };
+        barrier.retain(|&(context, event)| {
+            let has_passed = context.within(|| event.has_passed()) == Ok(true);
+            has_passed.then(|| event.destroy()).is_none()
+        });
+        barrier.is_empty()
+    }
+
+    /// Counts an operation, and ends paging if the job has not needed it for a while.
+    pub fn end_paging_if_quiet(&mut self, pass: &Pass<'_>) {
+        self.mode.quiet_operations += 1;
+        let quiet = self.mode.quiet_operations;
+        if quiet.is_multiple_of(QUIET_WHEN_FITTING) {
+            let long = QUIET_WHEN_HOLLOW << (2 * self.mode.times_begun.saturating_sub(1)).min(8);
+            if self.does_everything_fit() || quiet.is_multiple_of(long) {
+                self.end_paging(Some(pass));
+            }
+        }
+    }
+
+    fn does_everything_fit(&self) -> bool {
+        self.devices
+            .values()
+            .all(|device| device.needed_pages() <= device.usable_frames())
+    }
+
+    fn end_paging(&mut self, pass: Option<&Pass<'_>>) {
+        let is_ready = |device: &Device| {
+            let is_settled = |pager: &Pager| pager.is_idle() && pager.live_pages_resident();
+            device.stock.frames <= device.frame_limit()
+                && device.spare.is_empty()
+                && device.pager.as_ref().is_none_or(is_settled)
+                && device
+                    .backing
+                    .values()
+                    .all(|backing| backing.mapped != Mapped::Slot)
+        };
+        if !matches!(self.mode.phase, Phase::Paging) || !self.devices.values().all(is_ready) {
+            return;
+        }
+        let has_frame = |device: &Device, page| {
+            device
+                .backing
+                .get(&page)
+                .is_some_and(|backing| backing.frame.is_some())
+        };
+        let is_hollow = |device: &Device| {
+            !device
+                .arena
+                .occupied_pages()
+                .all(|page| has_frame(device, page))
+        };
+        IS_HOLLOW.store(self.devices.values().any(is_hollow), Relaxed);
+        if !GATE.end_paging(pass) {
+            return;
+        }
+        for device in self.devices.values_mut() {
+            device.pager = None;
+            device.stock.free_slots.extend(
+                device
+                    .backing
+                    .values_mut()
+                    .filter_map(|backing| backing.slot.take()),
+            );
+            device.backing.retain(|_, backing| backing.frame.is_some());
+        }
+        self.fences.abandon();
+        self.tables = Tables::default();
+        self.mode.phase = Phase::Fitting;
+        self.mode.tidy_soon();
+        log!(Info, "the job fits again; paging has stopped");
+    }
+
+    /// Gives freed memory back if it is time. Returns how long until it is.
+    pub fn tidy_if_due(&mut self) -> Option<Duration> {
+        let remaining = self.mode.tidy_at?.saturating_duration_since(Instant::now());
+        if !remaining.is_zero() {
+            return Some(remaining);
+        }
+        self.tidy();
+        None
+    }
+
+    pub fn tidy(&mut self) {
+        self.reclaim_finished();
+        if self.does_everything_fit() {
+            self.end_paging(None);
+        }
+        self.mode.tidy_at = None;
+        self.devices
+            .values_mut()
+            .filter(|device| device.pager.is_none())
+            .for_each(Device::shed);
+    }
+
+    /// Makes sure that a range which may have been dead is usable again.
+    pub fn revive(&mut self, range: &Range<u64>) -> Result {
+        if let Some(ordinal) =
+            super::device::ordinal_at(range.start).filter(|_| self.mode.is_fitting())
+        {
+            let mut hollow = Vec::new();
+            for part in self.allocations.within(range) {
+                let device = self.device(ordinal)?;
+                hollow.extend(
+                    device
+                        .arena
+                        .pages_of(&part)
+                        .filter(|page| !device.backing.contains_key(page)),
+                );
+            }
+            hollow.dedup();
+            if !hollow.is_empty() {
+                // With no pager the pages cannot be left unmapped, whatever went wrong.
+                self.provide(ordinal, &hollow)
+                    .inspect_err(|_| self.begin_paging())?;
+            }
+        }
+        for part in self.allocations.within(range) {
+            self.pager_at(part.start)
+                .into_iter()
+                .for_each(|pager| pager.block_created(part.clone()));
+        }
+        Ok(())
+    }
+}
+
+/// An event behind all of a context's work; `None` if that work has finished.
+fn barrier_in(context: Context) -> Result<Option<Event>> {
+    let event = context.new_event(CU_EVENT_DISABLE_TIMING)?;
+    // SAFETY: the driver checks both handles.
+    if unsafe { cuCtxRecordEvent(context.0, event.0) } == CUDA_SUCCESS {
+        return Ok(Some(event));
+    }
+    // That call begins with CUDA 12.5.
+    event.destroy();
+    context.synchronize().map(|()| None)
+}
+
+impl Locked {
+    /// Lets the pages from before paging move, if the work of that time has finished. Until this
+    /// returns true nobody knows which memory holds addresses.
+    pub fn finish_starting(&mut self) -> bool {
+        let Phase::Starting(start) = &mut self.mode.phase else {
+            return true;
+        };
+        let _relaxed = RelaxedCapture::begin();
+        // Asking about a whole context would spoil a capture, which may be this thread's own.
+        let is_blocked = start.barrier.is_none() && dispatch::is_any_capturing();
+        let deadline = if is_blocked {
+            Instant::now()
+        } else {
+            *start
+                .deadline
+                .get_or_insert(Instant::now() + START_PATIENCE)
+        };
+        let is_quiet = self.poll_until(deadline, State::has_passed_barrier) && self.drain().is_ok();
+        let Phase::Starting(start) = &mut self.mode.phase else {
+            return true;
+        };
+        let (pinned, ran_blind) = (
+            start.pinned.clone(),
+            std::mem::replace(&mut start.ran_blind, true),
+        );
+        if !is_quiet || self.find_first_tables(&pinned, ran_blind).is_err() {
+            return false;
+        }
+        for (start, range) in self
+            .allocations
+            .within(&(0..u64::MAX))
+            .into_iter()
+            .map(|range| (range.start, range))
+        {
+            if let Some(pager) = self.pager_at(start) {
+                TRACKER.for_each_dropped(range, &pin(), |dropped| pager.block_dropped(dropped));
+            }
+        }
+        for page in pinned {
+            if let Ok(Device {
+                pager: Some(pager),
+                page_bytes,
+                ..
+            }) = self.device_at(page)
+            {
+                pager.unpin(page..page + *page_bytes);
+            }
+        }
+        self.mode.phase = Phase::Paging;
+        true
+    }
+}
+
+/// The framework has made a tensor.
+#[inline]
+pub fn block_created(range: Range<u64>) {
+    if owns(range.start) && (GATE.is_paging_after_report() || IS_HOLLOW.load(Relaxed)) {
+        let mut state = lock();
+        state.tables.clear(&range);
+        match state.pager_at(range.start) {
+            Some(pager) => pager.block_created(range),
+            None => {
+                let _relaxed = RelaxedCapture::begin();
+                // A report cannot fail. Paging has begun instead, and the launch will say what is wrong.
+                let _ = state.revive(&range);
+            }
+        }
+    }
+}
+
+/// The framework has dropped a tensor.
+#[inline]
+pub fn block_dropped(range: Range<u64>) {
+    if owns(range.start) && GATE.is_paging_after_report() {
+        lock()
+            .pager_at(range.start)
+            .into_iter()
+            .for_each(|pager| pager.block_dropped(range.clone()));
+    }
+}
+
+/// Gives back to the driver what the program has freed.
+pub fn trim() {
+    let _relaxed = RelaxedCapture::begin();
+    lock().tidy();
+}

@@ -1,0 +1,203 @@
+//! Carrying out one of the pager's orders. The driver calls are made without the state's lock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cuda_sys_shim::cuda::*;
+use ulms_core::paging::{Move, MoveKind};
+
+use super::device::Device;
+use super::stock::{self, Memory, Slot};
+use crate::driver::{Result, Stream};
+use crate::runtime::counters;
+
+/// What a page's address leads to.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Mapped {
+    #[default]
+    Nothing,
+    Frame,
+    Slot,
+}
+
+/// The memory that a page has. It has both kinds only during a move.
+#[derive(Clone, Copy, Default)]
+pub struct Backing {
+    pub frame: Option<Memory>,
+    pub slot: Option<Slot>,
+    pub mapped: Mapped,
+}
+
+impl Backing {
+    /// Makes the page's address lead to `wanted`. `mapped` stays true to the facts if that fails.
+    pub fn show(
+        &mut self,
+        wanted: Mapped,
+        page: u64,
+        bytes: u64,
+        access: &[CUmemAccessDesc],
+    ) -> Result {
+        if self.mapped != wanted && self.mapped != Mapped::Nothing {
+            stock::unmap(page, bytes)?;
+            self.mapped = Mapped::Nothing;
+        }
+        if self.mapped != wanted {
+            let memory = if wanted == Mapped::Frame {
+                self.frame
+            } else {
+                self.slot.map(|slot| slot.memory)
+            };
+            memory
+                .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?
+                .map_for(page, bytes, access)?;
+            self.mapped = wanted;
+        }
+        Ok(())
+    }
+}
+
+/// Which way a move copies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    In,
+    Out,
+}
+
+/// A move under way. It owns the page's memory until [`Device::end_job`].
+pub struct Job {
+    pub device: CUdevice,
+    order: Move,
+    page_bytes: u64,
+    access: Arc<[CUmemAccessDesc]>,
+    before: Backing,
+    backing: Backing,
+}
+
+impl Device {
+    pub fn next_job(&mut self, device: CUdevice) -> Option<Job> {
+        let order = self.pager.as_mut()?.next_move()?;
+        let before = self.backing.remove(&order.page).unwrap_or_default();
+        let mut backing = before;
+        match order.kind {
+            MoveKind::Back | MoveKind::Fetch => {
+                backing.frame = before.frame.or_else(|| self.stock.free_frames.pop())
+            }
+            MoveKind::Evict | MoveKind::MapHost => {
+                backing.slot = before.slot.or_else(|| self.stock.free_slots.pop())
+            }
+            MoveKind::Discard => {}
+        }
+        Some(Job {
+            device,
+            order,
+            page_bytes: self.page_bytes,
+            access: self.access.clone(),
+            before,
+            backing,
+        })
+    }
+
+    pub fn end_job(&mut self, job: Job, succeeded: bool) {
+        let Job {
+            order,
+            before,
+            mut backing,
+            ..
+        } = job;
+        let (keeps_frame, keeps_slot) = match order.kind {
+            _ if !succeeded => (before.frame.is_some(), before.slot.is_some()),
+            MoveKind::Back | MoveKind::Fetch => (true, false),
+            MoveKind::Evict | MoveKind::MapHost => (false, true),
+            MoveKind::Discard => (false, false),
+        };
+        // Memory that a failed undo left mapped must not go to another page.
+        let mapped = backing.mapped;
+        self.stock.free_frames.extend(
+            backing
+                .frame
+                .take_if(|_| !keeps_frame && mapped != Mapped::Frame),
+        );
+        self.stock.free_slots.extend(
+            backing
+                .slot
+                .take_if(|_| !keeps_slot && mapped != Mapped::Slot),
+        );
+        if backing.frame.is_some() || backing.slot.is_some() {
+            self.backing.insert(order.page, backing);
+        }
+        match order.kind {
+            MoveKind::Fetch if succeeded => counters()
+                .bytes_in
+                .fetch_add(order.data.bytes(self.page_bytes), Relaxed),
+            MoveKind::Evict if succeeded => counters()
+                .bytes_out
+                .fetch_add(order.data.bytes(self.page_bytes), Relaxed),
+            _ => 0,
+        };
+        if let Some(pager) = &mut self.pager {
+            pager.finish_move(order.page, succeeded);
+        }
+    }
+}
+
+impl Job {
+    /// `None` if the move is only a change of mapping.
+    pub fn direction(&self) -> Option<Direction> {
+        match self.order.kind {
+            MoveKind::Fetch => Some(Direction::In),
+            MoveKind::Evict => Some(Direction::Out),
+            MoveKind::Back | MoveKind::Discard | MoveKind::MapHost => None,
+        }
+    }
+
+    /// The mapping that comes before the copy, if there is one.
+    pub fn prepare(&mut self) -> Result {
+        self.show(match self.order.kind {
+            MoveKind::Back | MoveKind::Fetch | MoveKind::Evict => Mapped::Frame,
+            MoveKind::MapHost => Mapped::Slot,
+            MoveKind::Discard => Mapped::Nothing,
+        })
+    }
+
+    /// Queues copies of the parts of the page that hold data.
+    pub fn copy(&self, stream: Stream) -> Result {
+        let slot = self.backing.slot.ok_or(CUDA_ERROR_OUT_OF_MEMORY)?.alias;
+        let (to, from) = if self.direction() == Some(Direction::In) {
+            (self.order.page, slot)
+        } else {
+            (slot, self.order.page)
+        };
+        // SAFETY: the job owns both pages, and the pager keeps work off this one until the move ends.
+        self.order
+            .data
+            .runs(self.page_bytes)
+            .try_for_each(|run| unsafe {
+                stream.copy(to + run.start, from + run.start, run.end - run.start)
+            })
+    }
+
+    /// The mapping that comes after the copy.
+    pub fn conclude(&mut self) -> Result {
+        if self.order.kind == MoveKind::Evict {
+            self.show(Mapped::Nothing)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Puts the mapping back as it was. No copy of this job may still be queued.
+    pub fn undo(&mut self) {
+        if let Err(error) = self.show(self.before.mapped) {
+            log!(
+                Info,
+                "a page's mapping could not be restored (CUDA error {})",
+                error.0
+            );
+        }
+    }
+
+    fn show(&mut self, wanted: Mapped) -> Result {
+        self.backing
+            .show(wanted, self.order.page, self.page_bytes, &self.access)
+    }
+}

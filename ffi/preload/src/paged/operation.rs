@@ -1,0 +1,265 @@
+//! One call that queues work, while paging: put its memory in place, make the call, fence it.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cuda_sys_shim::cuda::*;
+use ulms_core::gate::Pass;
+use ulms_core::paging::{Access, Operation, Ticket, Touch};
+use ulms_core::small_list::SmallList;
+use ulms_core::tables::{Habits, Targets};
+
+use super::device::ordinal_at;
+use super::fences::{Claim, Lane};
+use super::reach::{Operand, Place, Reach};
+use super::state::{Locked, lock};
+use super::worker;
+use crate::driver::{Context, RelaxedCapture, Result, Stream};
+use crate::runtime::{self, counters};
+use crate::work::{Source, Transfer, Work};
+
+/// Kinds of operation that are not kernels.
+const COPY: u64 = 1;
+const FILL: u64 = 2;
+const OTHER: u64 = 3;
+/// Tables that lead to unread tables are followed this deep, and then the work may touch anything.
+const MOST_READING_ROUNDS: usize = 8;
+
+type Claims = SmallList<Claim, 2>;
+
+/// Makes `call` once everything that `work` can reach is in place.
+pub fn run(
+    pass: Option<&Pass<'_>>,
+    stream: Stream,
+    work: &Work,
+    call: &dyn Fn() -> CUresult,
+) -> CUresult {
+    let outcome = stream.context().and_then(|context| {
+        let mut state = lock();
+        state.run(Lane::new(context, stream), work, call)?;
+        pass.into_iter()
+            .for_each(|pass| state.end_paging_if_quiet(pass));
+        Ok(())
+    });
+    if !worker::has_thread() {
+        worker::work_in_this_thread();
+    }
+    outcome.err().unwrap_or(CUDA_SUCCESS)
+}
+
+/// Makes a call that queues nothing, but for which the driver wants the memory of `transfers` mapped.
+pub fn while_mapped(transfers: &[Transfer], call: &dyn Fn() -> CUresult) -> CUresult {
+    let mut state = lock();
+    state.finish_starting();
+    let reach = state.reach_of_transfers(transfers);
+    let claims = match state.claim(OTHER, &reach.operands, Access::Listed) {
+        Ok(claims) => claims,
+        Err(error) => return error,
+    };
+    let status = state.unlocked(call);
+    state.release(&claims);
+    status
+}
+
+fn identity(work: &Work) -> (u64, Option<&Mutex<Habits>>) {
+    match work {
+        Work::Launch(launch) => (launch.kernel.kind, Some(&launch.kernel.habits)),
+        Work::Graph(graph) => (graph.kind, Some(&graph.habits)),
+        Work::Transfers(transfers)
+            if transfers
+                .iter()
+                .all(|one| matches!(one.from, Source::Pattern)) =>
+        {
+            (FILL, None)
+        }
+        Work::Transfers(_) => (COPY, None),
+        Work::Opaque => (OTHER, None),
+    }
+}
+
+impl Locked {
+    fn run(&mut self, lane: Lane, work: &Work, call: &dyn Fn() -> CUresult) -> Result {
+        if self.mode.is_fitting() {
+            return self.unlocked(call).check();
+        }
+        self.note_context(lane.context)?;
+        let reach = self.settled_reach(work, lane.context);
+        let (kind, habits) = identity(work);
+        let access = if reach.is_anywhere {
+            Access::Anywhere
+        } else {
+            Access::Listed
+        };
+        let claims = self.claim(kind, &reach.operands, access)?;
+        self.unlocked(call)
+            .check()
+            .inspect_err(|_| self.release(&claims))?;
+        if let Work::Transfers(transfers) = work {
+            transfers
+                .iter()
+                .for_each(|transfer| self.note_transfer(transfer));
+        } else if reach.is_anywhere || reach.has_table() {
+            counters().hidden_pointer_launches.fetch_add(1, Relaxed);
+        }
+        if let Some(shared) = habits.filter(|_| !cfg!(feature = "unprotected")) {
+            let mut habits = runtime::lock(shared);
+            self.guess_writes(&reach, &habits);
+            let live = reach
+                .operands
+                .iter()
+                .filter(|operand| operand.place != Place::Paged { is_dropped: true });
+            if habits.must_watch(live.map(|operand| (operand.position, operand.is_table))) {
+                drop(habits);
+                self.watch(lane, &reach, shared, &claims);
+                return Ok(());
+            }
+        }
+        let bytes = reach
+            .operands
+            .iter()
+            .map(|operand| operand.range.end - operand.range.start)
+            .sum();
+        self.fence(
+            lane,
+            &claims,
+            if reach.is_anywhere { u64::MAX } else { bytes },
+        );
+        Ok(())
+    }
+
+    /// The reach of `work`, once every table on the way has been read.
+    fn settled_reach(&mut self, work: &Work, context: Context) -> Reach {
+        let are_tables_known = self.finish_starting();
+        let mut reach = self.reach(work, context);
+        reach.is_anywhere |= !are_tables_known && !matches!(work, Work::Transfers(_));
+        for _ in 0..MOST_READING_ROUNDS {
+            if reach.unread.is_empty()
+                || reach.is_anywhere
+                || self.read_when_finished(&reach.unread).is_err()
+            {
+                break;
+            }
+            reach = self.reach(work, context);
+        }
+        reach.is_anywhere |= !reach.unread.is_empty();
+        reach
+    }
+
+    fn read_when_finished(&mut self, tables: &[Operand]) -> Result {
+        let _relaxed = RelaxedCapture::begin();
+        let stamp = self.tables.stamp();
+        let claims = self.claim(OTHER, tables, Access::Listed)?;
+        let outcome = self.drain().and_then(|()| self.read_tables(tables, stamp));
+        self.release(&claims);
+        outcome
+    }
+
+    /// Waits for the launch just made, and learns whether its kernel writes addresses.
+    fn watch(&mut self, lane: Lane, reach: &Reach, habits: &Mutex<Habits>, claims: &[Claim]) {
+        let _relaxed = RelaxedCapture::begin();
+        let stamp = self.tables.stamp();
+        self.fence(lane, &[], u64::MAX);
+        match self.drain().and_then(|()| self.find_writes(reach, stamp)) {
+            Ok(written) => {
+                written.iter().for_each(|holder| {
+                    runtime::lock(habits).learn(holder.position, reach.has_table())
+                });
+                self.release(claims);
+            }
+            Err(_) => {
+                reach
+                    .operands
+                    .iter()
+                    .for_each(|operand| self.tables.add(operand.range.clone(), Targets::Unknown));
+                runtime::lock(habits).watch_again();
+                self.fence(lane, claims, u64::MAX);
+            }
+        }
+    }
+
+    /// Completes tickets whose memory no queued work needs.
+    fn release(&mut self, claims: &[Claim]) {
+        self.complete(claims);
+        worker::wake();
+    }
+
+    /// Gets a ready ticket on each device that is touched. They are taken in the order of the devices,
+    /// so that two threads cannot each hold what the other waits for.
+    fn claim(&mut self, kind: u64, operands: &[Operand], access: Access) -> Result<Claims> {
+        let mut claims = Claims::default();
+        let mut next = 0;
+        while let Some(&ordinal) = self
+            .devices
+            .range(next..)
+            .next()
+            .map(|(ordinal, _)| ordinal)
+        {
+            next = ordinal + 1;
+            let touches = self.touches_on(ordinal, operands);
+            let Some(pager) = self
+                .pager(ordinal)
+                .filter(|_| !touches.is_empty() || access == Access::Anywhere)
+            else {
+                continue;
+            };
+            let ticket = pager.submit(Operation {
+                kind,
+                touches: &touches,
+                access,
+            });
+            claims.push((ordinal, ticket));
+            self.wait_for(ordinal, ticket)
+                .inspect_err(|_| self.release(&claims))?;
+        }
+        Ok(claims)
+    }
+
+    fn touches_on(&self, ordinal: CUdevice, operands: &[Operand]) -> SmallList<Touch, 16> {
+        let mut touches = SmallList::default();
+        for Operand { range, place, .. } in operands
+            .iter()
+            .filter(|operand| ordinal_at(operand.range.start) == Some(ordinal))
+        {
+            let Place::Paged {
+                is_dropped: dropped,
+            } = *place
+            else {
+                continue;
+            };
+            if self.allocations.has_reservations {
+                self.allocations
+                    .within(range)
+                    .into_iter()
+                    .for_each(|range| touches.push(Touch { range, dropped }));
+            } else {
+                touches.push(Touch {
+                    range: range.clone(),
+                    dropped,
+                });
+            }
+        }
+        touches
+    }
+
+    fn wait_for(&mut self, ordinal: CUdevice, ticket: Ticket) -> Result {
+        let mut is_expedited = false;
+        while !self.wait_until(|state| {
+            state
+                .pager(ordinal)
+                .is_none_or(|pager| pager.is_ready(ticket))
+        })? {
+            let pager = self.pager(ordinal).ok_or(CUDA_ERROR_UNKNOWN)?;
+            if is_expedited && pager.is_idle() {
+                log!(Error, "no memory could be freed for a launch");
+                return Err(CUDA_ERROR_OUT_OF_MEMORY);
+            }
+            log!(
+                Info,
+                "running kernels hold the GPU's memory, so a launch uses host memory in place"
+            );
+            pager.expedite(ticket);
+            is_expedited = true;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,300 @@
+//! The blocks that a piece of work can reach: those that it names, and those that they point to.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+use ulms_core::epoch::{self, Guard};
+use ulms_core::small_list::SmallList;
+use ulms_core::tables::{Position, Targets};
+use ulms_core::tracker::Kind;
+
+use super::device::owns;
+use super::foreign::{Foreign, ForeignRange};
+use super::state::State;
+use crate::blocks::TRACKER;
+use crate::driver::Context;
+use crate::kernels::Kernel;
+use crate::work::{Graph, Launch, Transfer, Work};
+
+/// The position of every block that is reached through a table.
+pub const INDIRECT: Position = 0;
+/// That of a module's variables, and of everything in a graph.
+const IMPLIED: Position = 1;
+const FIRST_ARGUMENT: Position = 2;
+
+/// Pinned host memory is read at each launch that names it, up to this size.
+const MOST_HOST_BYTES_TO_READ: u64 = 64 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Paged { is_dropped: bool },
+    Host,
+    Device,
+}
+
+#[derive(Clone)]
+pub struct Operand {
+    pub range: Range<u64>,
+    pub place: Place,
+    pub position: Position,
+    pub is_table: bool,
+    /// It was reached through a guess.
+    is_guess: bool,
+}
+
+#[derive(Default)]
+pub struct Reach {
+    pub operands: SmallList<Operand, 16>,
+    /// Tables that must be read before the work can run.
+    pub unread: Vec<Operand>,
+    /// It may touch more than `operands`.
+    pub is_anywhere: bool,
+}
+
+impl Operand {
+    pub fn new(range: Range<u64>, place: Place, position: Position) -> Self {
+        Self {
+            range,
+            place,
+            position,
+            is_table: false,
+            is_guess: false,
+        }
+    }
+}
+
+/// What an address leads to.
+pub enum Found {
+    Block(Range<u64>, Place),
+    Opaque,
+    Nothing,
+}
+
+impl Reach {
+    pub fn has_table(&self) -> bool {
+        self.operands.iter().any(|operand| operand.is_table)
+    }
+
+    fn add(&mut self, found: Found, position: Position) {
+        match found {
+            Found::Block(range, place) => self.operands.push(Operand::new(range, place, position)),
+            Found::Opaque => self.is_anywhere = true,
+            Found::Nothing => {}
+        }
+    }
+
+    fn remove_repeats(&mut self) {
+        let mut seen = FxHashSet::default();
+        self.operands = self
+            .operands
+            .iter()
+            .filter(|operand| seen.insert(operand.range.clone()))
+            .cloned()
+            .collect();
+    }
+}
+
+impl State {
+    pub fn block_at(&self, address: u64, guard: &Guard) -> Found {
+        let is_ours = owns(address);
+        let foreign = if is_ours && !self.allocations.has_reservations {
+            None
+        } else {
+            self.foreign.at(address)
+        };
+        match foreign {
+            Some(ForeignRange {
+                kind: Foreign::Opaque,
+                ..
+            }) => Found::Opaque,
+            // A tensor in a reservation may lie partly in memory that no longer pages.
+            _ if is_ours => TRACKER
+                .resolve(address, guard)
+                .map_or(Found::Nothing, |block| {
+                    Found::Block(
+                        block.range,
+                        Place::Paged {
+                            is_dropped: block.kind == Kind::Dropped,
+                        },
+                    )
+                }),
+            Some(ForeignRange {
+                kind: Foreign::Host,
+                range,
+                ..
+            }) => Found::Block(range.clone(), Place::Host),
+            Some(ForeignRange { range, .. }) => Found::Block(range.clone(), Place::Device),
+            None => Found::Nothing,
+        }
+    }
+
+    /// Like [`State::block_at`], but takes an address just past a block for a pointer to its end.
+    pub fn block_near(&self, address: u64, guard: &Guard) -> Found {
+        match self.block_at(address, guard) {
+            Found::Nothing if owns(address) => self.block_at(address - 1, guard),
+            found => found,
+        }
+    }
+
+    pub fn reach(&mut self, work: &Work, context: Context) -> Reach {
+        let mut reach = Reach::default();
+        match work {
+            Work::Transfers(transfers) => return self.reach_of_transfers(transfers),
+            Work::Opaque => reach.is_anywhere = true,
+            Work::Launch(launch) => self.add_launch(launch, context, &mut reach),
+            Work::Graph(graph) => self.add_graph(graph, context, &mut reach),
+        }
+        if cfg!(feature = "unprotected") {
+            reach.is_anywhere = false;
+        } else {
+            self.follow_tables(&mut reach);
+        }
+        reach
+    }
+
+    /// A copy moves addresses without following them.
+    pub fn reach_of_transfers(&self, transfers: &[Transfer]) -> Reach {
+        let (mut reach, guard) = (Reach::default(), &epoch::pin());
+        for range in transfers.iter().flat_map(Transfer::ranges) {
+            // The driver refuses a copy that runs past its allocation, and absurd ones must cost nothing.
+            if let Some(block) = TRACKER
+                .resolve(range.start, guard)
+                .filter(|_| owns(range.start))
+            {
+                let place = Place::Paged {
+                    is_dropped: block.kind == Kind::Dropped,
+                };
+                reach.add(
+                    Found::Block(range.start..range.end.min(block.allocation.end), place),
+                    IMPLIED,
+                );
+            }
+        }
+        reach
+    }
+
+    fn add_launch(&mut self, launch: &Launch, context: Context, reach: &mut Reach) {
+        let guard = epoch::pin();
+        for word in launch.words.iter() {
+            reach.add(
+                self.block_near(word.address, &guard),
+                FIRST_ARGUMENT + word.position,
+            );
+            if launch.kernel.takes_end_pointers {
+                reach.add(
+                    self.block_at(word.address - 1, &guard),
+                    FIRST_ARGUMENT + word.position,
+                );
+            }
+        }
+        drop(guard);
+        self.add_variables(&launch.kernel, context, reach);
+    }
+
+    /// The tensors of the time of capture are long gone, so a graph reaches whole allocations.
+    fn add_graph(&mut self, graph: &Graph, context: Context, reach: &mut Reach) {
+        let guard = epoch::pin();
+        for address in graph.nodes.all_addresses() {
+            let found = match self.block_near(address, &guard) {
+                Found::Block(range, Place::Paged { .. }) => Found::Block(
+                    TRACKER.allocation_at(range.start, &guard).unwrap_or(range),
+                    Place::Paged { is_dropped: false },
+                ),
+                other => other,
+            };
+            reach.add(found, IMPLIED);
+        }
+        // A copy from pageable memory may bring in a table that we have no way to read safely.
+        let is_unseen =
+            |range: &Range<u64>| matches!(self.block_at(range.start, &guard), Found::Nothing);
+        let mut sources = graph.nodes.transfers.iter().filter_map(Transfer::source);
+        reach.is_anywhere |= graph.nodes.is_opaque || sources.any(is_unseen);
+        drop(guard);
+        graph
+            .nodes
+            .kernels
+            .iter()
+            .for_each(|kernel| self.add_variables(kernel, context, reach));
+        reach.remove_repeats();
+    }
+
+    fn add_variables(&mut self, kernel: &Kernel, context: Context, reach: &mut Reach) {
+        let Some(variables) = kernel
+            .module
+            .as_ref()
+            .and_then(|module| module.variables(context))
+        else {
+            reach.is_anywhere = true;
+            return;
+        };
+        for range in variables.iter() {
+            self.add_foreign(ForeignRange {
+                range: range.clone(),
+                kind: Foreign::Device,
+                context: Some(context),
+                charged_to: None,
+            });
+            reach.add(Found::Block(range.clone(), Place::Device), IMPLIED);
+        }
+    }
+
+    fn follow_tables(&self, reach: &mut Reach) {
+        // Built only when a table turns up, which for most launches is never.
+        let mut seen: Option<FxHashSet<Range<u64>>> = None;
+        let mut index = 0;
+        while let Some(operand) = reach.operands.get(index).cloned() {
+            let mut targets = Vec::new();
+            for (range, held) in self.tables.overlapping(&operand.range) {
+                reach.operands[index].is_table = true;
+                let is_guess = matches!(held, Targets::Guessed(_));
+                // Guesses built on guesses would soon take in the whole model.
+                if *held == Targets::Unknown || (is_guess && operand.is_guess) {
+                    let range =
+                        range.start.max(operand.range.start)..range.end.min(operand.range.end);
+                    reach.unread.push(Operand {
+                        range,
+                        ..operand.clone()
+                    });
+                } else {
+                    targets.extend(held.addresses().iter().map(|&address| (address, is_guess)));
+                }
+            }
+            if operand.place == Place::Host {
+                let is_readable =
+                    operand.range.end - operand.range.start <= MOST_HOST_BYTES_TO_READ;
+                if is_readable && !super::hidden::has_late_host_writes() {
+                    // SAFETY: pinned memory on record, which cannot be freed while the state is locked.
+                    let found =
+                        unsafe { self.targets_in_host(&operand.range, operand.range.start) };
+                    reach.operands[index].is_table |= !found.is_empty();
+                    targets.extend(found.into_iter().map(|address| (address, false)));
+                } else {
+                    reach.is_anywhere = true;
+                }
+            }
+            if !targets.is_empty() {
+                let seen = seen.get_or_insert_with(|| {
+                    reach
+                        .operands
+                        .iter()
+                        .map(|operand| operand.range.clone())
+                        .collect()
+                });
+                let guard = &epoch::pin();
+                for (address, is_guess) in targets {
+                    match self.block_near(address, guard) {
+                        Found::Block(range, place) if seen.insert(range.clone()) => {
+                            reach.operands.push(Operand {
+                                is_guess,
+                                ..Operand::new(range, place, INDIRECT)
+                            });
+                        }
+                        Found::Opaque => reach.is_anywhere = true,
+                        _ => {}
+                    }
+                }
+            }
+            index += 1;
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! What lasts as long as the process: settings, counters, and the handling of fork and exit.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use cuda_sys_shim::cuda::*;
+use ulms_settings::{Counters, Settings};
+
+use crate::{interpose, paged, recorder};
+
+static COUNTERS: OnceLock<&'static Counters> = OnceLock::new();
+/// Set in a forked child before it has a second thread, so Relaxed is enough.
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Read when first needed, so that a program which never uses CUDA is left alone.
+pub fn settings() -> &'static Settings {
+    static SETTINGS: OnceLock<Settings> = OnceLock::new();
+    SETTINGS.get_or_init(|| {
+        let (settings, problems) = Settings::from_env();
+        if settings.log_level >= ulms_settings::LogLevel::Warn {
+            problems
+                .iter()
+                .for_each(|problem| crate::log::write_line(format_args!("{problem}")));
+        }
+        settings
+    })
+}
+
+/// The statistics. Nothing is ordered by them, so every access is Relaxed.
+#[inline]
+pub fn counters() -> &'static Counters {
+    COUNTERS.get_or_init(|| {
+        // SAFETY: the handler only stores to an atomic, which is allowed after a fork.
+        unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
+        recorder::start();
+        Counters::publish()
+    })
+}
+
+/// The driver refuses a child forked after it started, and our locks and thread did not come along.
+/// Every call of such a child is forwarded untouched.
+#[inline]
+pub fn is_forked() -> bool {
+    IS_FORKED.load(Relaxed)
+}
+
+extern "C" fn after_fork() {
+    IS_FORKED.store(true, Relaxed);
+}
+
+/// Runs `handler` at exit, before the driver's own teardown if the driver has started by now.
+pub fn before_driver_exits(handler: extern "C" fn()) {
+    // SAFETY: a preloaded library stays mapped until the process ends.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Runs `spawn` with every signal blocked, so that the threads it makes take none of the program's.
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeros are a valid signal set, and each pointer is to a local.
+    unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    }
+}
+
+/// Keeps a panic from reaching C, which gets `on_panic` instead.
+#[inline]
+pub fn guard<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
+}
+
+/// A panic has already failed one call; refusing the lock would fail all the others.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs after the program's own exit handlers, which may still use the GPU.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_UNLOAD: extern "C" fn() = {
+    extern "C" fn at_unload() {
+        guard((), report);
+    }
+    at_unload
+};
+
+fn report() {
+    let Some(counters) = COUNTERS.get() else {
+        return warn_if_bypassed();
+    };
+    // A launcher that only counts the GPUs must not overwrite the statistics of its job.
+    if is_forked()
+        || counters.launches.load(Relaxed) + counters.peak_allocated_bytes.load(Relaxed) == 0
+    {
+        return;
+    }
+    recorder::finish();
+    if paged::has_paged() {
+        log!(Warn, "{}", counters.summary());
+    }
+    if let Some(pattern) = &settings().stats {
+        let path = ulms_settings::expand_path(pattern);
+        if let Err(error) = std::fs::write(&path, counters.to_json()) {
+            log!(
+                Error,
+                "cannot write the statistics to {}: {error}",
+                path.display()
+            );
+        }
+    }
+}
+
+fn warn_if_bypassed() {
+    let mut count = 0;
+    // SAFETY: the output is a local. Without a loaded driver the call goes nowhere.
+    let has_started = interpose::is_driver_loaded()
+        && match unsafe { cuDeviceGetCount(&mut count) } {
+            CUDA_SUCCESS => true,
+            // The driver has been torn down, but its compute device stays mapped.
+            CUDA_ERROR_DEINITIALIZED => std::fs::read_to_string("/proc/self/maps")
+                .is_ok_and(|maps| maps.contains("/dev/nvidia-uvm")),
+            _ => false,
+        };
+    if has_started {
+        log!(
+            Warn,
+            "this program used the CUDA driver without passing through ulms, so nothing was paged"
+        );
+    }
+}
