@@ -125,7 +125,16 @@ impl Module {
             .names
             .iter()
             .map(|name| self.locate(name, context));
-        let found = found.filter(|range| *range != Err(CUDA_ERROR_NOT_FOUND));
+        let found = found.filter(|range| {
+            if range.is_err() {
+                log!(
+                    Debug,
+                    "a variable was not found: {range:?} of {:?}",
+                    variables.names.first()
+                );
+            }
+            *range != Err(CUDA_ERROR_NOT_FOUND)
+        });
         let ranges: Arc<[_]> = found.collect::<Result<_>>().ok()?;
         variables.places.push((context, ranges.clone()));
         Some(ranges)

@@ -8,6 +8,10 @@ use ulms_core::tables::{Habits, Position};
 
 use crate::kernels::Kernel;
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it lives on the stack, so that a launch allocates nothing"
+)]
 pub enum Work {
     Launch(Launch),
     /// Copies and fills.

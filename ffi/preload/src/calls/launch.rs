@@ -24,8 +24,8 @@ pub unsafe fn kernel(
     parameters: *mut *mut c_void,
     extra: *mut *mut c_void,
 ) -> Result {
-    // SAFETY: the program's arguments.
     submit(call, stream, || {
+        // SAFETY: the program's arguments.
         unsafe { kernels::read_launch(kernel, parameters, extra) }
             .map_or(Work::Opaque, Work::Launch)
     })

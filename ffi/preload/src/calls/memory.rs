@@ -60,8 +60,8 @@ pub unsafe fn allocate(call: &Call<impl Real>, address: *mut u64, bytes: usize) 
     // SAFETY: the program's output.
     unsafe { required(address) }?;
     if is_for_communication() {
-        // SAFETY: the driver has written the address by then.
         return paged::allocate_unpaged(context, bytes as u64, || {
+            // SAFETY: the driver has written the address by then.
             call.forward().map(|()| span(unsafe { *address }, bytes))
         });
     }

@@ -27,10 +27,10 @@ unsafe fn required<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
 
 /// An array that the call reads. A null one is left for the driver to refuse.
 unsafe fn listed<'a, T>(items: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the program passes null or `count` items.
     if items.is_null() {
         &[]
     } else {
+        // SAFETY: the program passes null or `count` items.
         unsafe { std::slice::from_raw_parts(items, count) }
     }
 }

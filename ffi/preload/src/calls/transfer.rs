@@ -34,9 +34,9 @@ pub unsafe fn listed(
     shapes: *const impl Shape,
     count: usize,
 ) -> Result {
-    // SAFETY: the program's array.
     let describe = || {
         Work::Transfers(
+            // SAFETY: the program's array.
             unsafe { super::listed(shapes, count) }
                 .iter()
                 .map(Shape::transfer)

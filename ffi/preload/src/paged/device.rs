@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 use ulms_core::arena::Arena;
-use ulms_core::paging::{Pager, page_bytes_for};
+use ulms_core::paging::{Pager, Touch, page_bytes_for};
 use ulms_settings::Amount;
 
 use super::moves::{Backing, Mapped};
@@ -103,6 +103,8 @@ pub struct Device {
     pub access: Arc<[CUmemAccessDesc]>,
     /// Present only while paging.
     pub pager: Option<Pager>,
+    /// Some page has been used straight from its slot.
+    pub has_mapped_slots: bool,
 }
 
 impl Device {
@@ -150,6 +152,7 @@ impl Device {
             spare: BTreeSet::new(),
             access: [driver::access_for(ordinal)].into(),
             pager: None,
+            has_mapped_slots: false,
         })
     }
 
@@ -248,6 +251,20 @@ impl Device {
         if let Some(pager) = &mut self.pager {
             pager.set_capacity(frames, slots);
         }
+    }
+
+    /// Whether work on `touches`, which is ready, finds some of them in host memory.
+    pub fn is_in_place(&self, touches: &[Touch]) -> bool {
+        let is_on_host = |page| {
+            self.backing
+                .get(&page)
+                .is_some_and(|backing| backing.mapped == Mapped::Slot)
+        };
+        self.has_mapped_slots
+            && touches
+                .iter()
+                .flat_map(|touch| self.arena.pages_of(&touch.range))
+                .any(is_on_host)
     }
 
     /// Maps frames under `pages`, which ascend, with no pager. False if there are too few.

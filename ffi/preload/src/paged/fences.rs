@@ -27,8 +27,8 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(context: Context, stream: Stream) -> Self {
-        // SAFETY: no arguments.
         let thread = if stream == Stream::PER_THREAD {
+            // SAFETY: no arguments.
             unsafe { libc::pthread_self() }
         } else {
             0

@@ -145,8 +145,8 @@ impl State {
             Some(Foreign::Device) => return None,
             None if from.is_empty() || owns(from.start) => return None,
             // The driver knows nothing of pageable memory.
-            // SAFETY: `output` supplies the only pointer, of the attribute's width.
             None => {
+                // SAFETY: `output` supplies the only pointer, of the attribute's width.
                 output::<u32>(|kind| unsafe {
                     cuPointerGetAttribute(kind.cast(), CU_POINTER_ATTRIBUTE_MEMORY_TYPE, from.start)
                 }) == Err(CUDA_ERROR_INVALID_VALUE)

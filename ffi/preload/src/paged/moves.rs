@@ -112,6 +112,7 @@ impl Device {
         };
         // Memory that a failed undo left mapped must not go to another page.
         let mapped = backing.mapped;
+        self.has_mapped_slots |= mapped == Mapped::Slot;
         self.stock.free_frames.extend(
             backing
                 .frame

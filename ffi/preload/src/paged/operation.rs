@@ -210,6 +210,9 @@ impl Locked {
             claims.push((ordinal, ticket));
             self.wait_for(ordinal, ticket)
                 .inspect_err(|_| self.release(&claims))?;
+            if kind != OTHER && self.device(ordinal)?.is_in_place(&touches) {
+                counters().in_place_launches.fetch_add(1, Relaxed);
+            }
         }
         Ok(claims)
     }

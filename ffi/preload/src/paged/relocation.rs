@@ -156,8 +156,8 @@ fn copy_into(memory: Memory, from: &Range<u64>, ordinal: CUdevice) -> Result {
                 .into_iter()
                 .collect(),
         );
-        // SAFETY: the alias is mapped until the wait below, and the engine keeps the source in place.
         let copy = || {
+            // SAFETY: the alias is mapped until the wait below, and the engine keeps the source in place.
             unsafe { Stream::LEGACY.copy(alias.start, from.start, bytes) }
                 .err()
                 .unwrap_or(CUDA_SUCCESS)
