@@ -1,0 +1,1 @@
+"""The programs that correctness.py runs, each with and without ulms."""

@@ -1,0 +1,59 @@
+"""The cases that need the card to themselves."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
+
+import jobs
+from card import Card
+from cases.common import Result, digest
+from child import GIB
+from jobs import DEVICE
+
+
+def whole_card() -> Result:
+    """Saves 4 GiB more activations than the card holds; checkpointing gives the reference."""
+    x = torch.randn(1 << 19, 256, device=DEVICE)
+    depth = (Card().memory()[0] + 4 * GIB) // x.nbytes
+    linears = [nn.Linear(256, 256, device=DEVICE) for _ in range(depth)]
+    for linear in linears:
+        nn.init.normal_(linear.weight, std=1 / 14)
+    model = nn.Sequential(*(nn.Sequential(linear, nn.Tanh()) for linear in linears))
+
+    def gradients(output: torch.Tensor) -> str:
+        model.zero_grad()
+        output.square().mean().backward()
+        return digest(p.grad for p in model.parameters() if p.grad is not None)["digest"]
+
+    expected = gradients(checkpoint_sequential(model, 12, x, use_reentrant=False))
+    for _ in range(2):
+        assert gradients(model(x)) == expected
+    return {"tensor_peak": torch.cuda.max_memory_allocated()}
+
+
+def memory_in_use() -> dict[str, int]:
+    listing = subprocess.check_output([os.environ["SOAK_ULMS"], "top", "--json"])
+    (job,) = (job for job in json.loads(listing) if job["pid"] == os.getpid())
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return {"card": Card().memory()[1], "pinned": job["host_bytes"], "resident": resident}
+
+
+def soak() -> Result:
+    """Trains for SOAK_SECONDS, or for the SOAK_CYCLES that such a run completed."""
+    lengths = [1024, 640, 896, 512, 992, 832, 700, 960, 577, 768, 1000]
+    job = jobs.gpt2(layers=6, width=512, vocabulary=8192, lengths=lengths)
+    timed = "SOAK_SECONDS" in os.environ
+    losses: list[float] = []
+    cycles: list[dict[str, float]] = []
+    end = time.monotonic() + float(os.environ.get("SOAK_SECONDS", 0))
+    while time.monotonic() < end or len(cycles) < int(os.environ.get("SOAK_CYCLES", 4)):
+        start = time.monotonic()
+        losses += [job.step(number).item() for number in range(len(lengths))]
+        cycles.append({"seconds": time.monotonic() - start, **(memory_in_use() if timed else {})})
+    return {**digest([torch.tensor(losses), *job.model.parameters()]), "cycles": cycles}

@@ -1,0 +1,60 @@
+"""Every correctness case, and how to start it. The slowest to start come first."""
+
+import signal
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Case:
+    module: str  # In cases/.
+    function: str  # For the nvcc program, its argument.
+    env: dict[str, str] = field(default_factory=dict)
+    options: tuple[str, ...] = ()  # For `ulms run`.
+    ranks: int = 0  # Started by torchrun, unless 0.
+    status: int = 0
+    needs_cuda: bool = False  # A dry run skips it.
+
+
+NVCC_PROGRAM = "pointer_tables"
+TABLE_KINDS = ["uploaded", "written", "pinned", "constant", "variable", "texture"]
+MODELS = ["gpt2", "llama", "resnet"]
+
+# Autotuning picks kernels by their timing, and different kernels round differently.
+INDUCTOR = {"TORCHINDUCTOR_DETERMINISTIC": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+XLA = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def allocator(setting: str) -> Case:
+    return Case("training", "perceptron", {"PYTORCH_CUDA_ALLOC_CONF": setting}, needs_cuda=True)
+
+
+CASES = {
+    "compile": Case("training", "compiled", INDUCTOR),
+    "reduce-overhead": Case("training", "reduce_overhead", INDUCTOR),
+    **{model: Case("training", model) for model in MODELS},
+    "jax": Case("arrays", "jax_arrays", XLA, needs_cuda=True),
+    "cupy": Case("arrays", "cupy_arrays", needs_cuda=True),
+    "nccl-ddp": Case("processes", "nccl_ddp", LOOPBACK, ranks=1),
+    "nccl-fsdp": Case("processes", "nccl_fsdp", LOOPBACK, ranks=1),
+    "gloo-ddp": Case("processes", "gloo_ddp", LOOPBACK, ranks=2),
+    "cudnn-benchmark": Case("training", "cudnn_benchmark"),
+    "shared-tensor": Case("processes", "shared_tensor"),
+    "data-loader": Case("processes", "data_loader"),
+    "exception": Case("processes", "exception", status=1),
+    "interrupt": Case("processes", "interrupt", status=-signal.SIGINT),
+    "perceptron": Case("training", "perceptron"),
+    "autocast": Case("training", "autocast"),
+    "checkpointing": Case("training", "checkpointing"),
+    "profiler": Case("training", "profiler"),
+    "out-of-memory": Case("training", "out_of_memory", options=("--host-memory", "3GiB")),
+    "malloc-async": allocator("backend:cudaMallocAsync"),
+    "expandable-segments": allocator("expandable_segments:True"),
+    "linalg": Case("operations", "linalg"),
+    "grouped-gemm": Case("operations", "grouped_gemm"),
+    "chunk-cat": Case("operations", "uploaded_tables"),
+    "streams": Case("operations", "streams", needs_cuda=True),
+    "graphs": Case("operations", "graphs", needs_cuda=True),
+    "large-graph": Case("operations", "large_graph", needs_cuda=True),
+    **{f"nvcc-{kind}": Case(NVCC_PROGRAM, kind, needs_cuda=True) for kind in TABLE_KINDS},
+}
