@@ -6,7 +6,7 @@ use std::env;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -22,6 +22,8 @@ pub const HPVM: &str = "lib/libulms_hpvm.so";
 pub const INCLUDE: &str = "include";
 /// The folder of pkg-config files.
 pub const PKG_CONFIG: &str = "lib/pkgconfig";
+/// The folder that puts the simulated driver in the real one's place, as `LD_LIBRARY_PATH`.
+pub const SIMULATED_DRIVER: &str = "simulated";
 
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 const STICKY: u32 = 0o1000;
@@ -56,7 +58,11 @@ fn write_under(base: &Path) -> Result<PathBuf> {
     for (name, bytes) in FILES {
         write_once(&folder.join(name), bytes).with_context(|| format!("cannot write {name}"))?;
     }
-    Ok(folder)
+    // Some programs try this name first, and would find the machine's own driver by it.
+    match symlink("libcuda.so.1", folder.join(SIMULATED_DRIVER).join("libcuda.so")) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
+        _ => Ok(folder),
+    }
 }
 
 /// A folder in `base` that no other user can write or swap, and that the loader can load from.

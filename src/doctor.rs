@@ -1,0 +1,188 @@
+//! `ulms doctor`: what this machine offers, and what to do about what it lacks.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+};
+use cudarc::driver::{CudaContext, sys};
+use opencl3::device::{CL_DEVICE_TYPE_ALL, Device, get_all_devices};
+use serde_json::{Value, json};
+use ulms_settings::{Settings, Size, usable_host_memory};
+
+use crate::{carried, gpu};
+
+/// The first driver that tells the sizes of a kernel's arguments.
+const OLDEST_DRIVER: i32 = 12040;
+/// About half of what PCIe 3 carries on 16 lanes, in GB/s.
+const SLOW_LINK: f64 = 6.0;
+const LEAST_HOST_LIMIT: u64 = 1 << 30;
+const PROBE_BYTES: usize = 64 << 20;
+const PROBE_ROUNDS: usize = 4;
+
+/// Check the driver, GPUs, link speed, host memory and OpenCL devices
+#[derive(clap::Args)]
+#[command(after_help = "Problems come with advice, and do not change the exit status.
+
+Examples:
+  ulms doctor
+  ulms doctor --json | jq .ready")]
+pub struct Arguments {
+    /// Print JSON; `ready` says whether the paged engine can run
+    #[arg(long)]
+    json: bool,
+}
+
+/// The result of one check.
+struct Finding {
+    topic: String,
+    text: String,
+    /// The same for scripts.
+    facts: Value,
+    /// Present when there is a problem.
+    advice: Option<&'static str>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    /// Records what a check found, or its error with `advice`. Returns whether it passed.
+    fn add(&mut self, topic: &str, advice: &'static str, found: Result<(String, Value)>) -> bool {
+        let advice = found.is_err().then_some(advice);
+        let (text, facts) = found.unwrap_or_else(|error| (format!("{error:#}"), Value::Null));
+        self.0.push(Finding { topic: topic.into(), text, facts, advice });
+        advice.is_none()
+    }
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    let (settings, problems) = Settings::from_env();
+    let mut findings = Findings::default();
+    let mut ready = findings.add("library", "Set XDG_CACHE_HOME to a folder of your own.", library());
+    for problem in problems {
+        ready &= findings.add("settings", "Correct or unset it.", Err(anyhow::anyhow!("{problem}")));
+    }
+    let advice = "Free some memory, or raise the container's limit or ULMS_HOST_MEMORY.";
+    findings.add("host memory", advice, host_memory(&settings));
+    ready &= check_cuda(&mut findings);
+    let advice = "Only HPVM's OpenCL nodes need one. Install your GPU vendor's OpenCL driver, or PoCL.";
+    findings.add("OpenCL", advice, opencl());
+
+    let mut out = std::io::stdout().lock();
+    if arguments.json {
+        let checks = findings.0.iter().map(|Finding { topic, text, facts, advice }| {
+            json!({"topic": topic, "ok": advice.is_none(), "text": text, "facts": facts, "advice": advice})
+        });
+        writeln!(out, "{:#}", json!({"ready": ready, "checks": Value::from_iter(checks)}))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    for Finding { topic, text, advice, .. } in &findings.0 {
+        writeln!(out, "{:8} {topic:15} {text}", if advice.is_some() { "problem" } else { "ok" })?;
+        if let Some(advice) = advice {
+            writeln!(out, "{:24} {advice}", "")?;
+        }
+    }
+    writeln!(out, "\n{}", match ready {
+        true => "`ulms run` can page on this machine.",
+        false => "`ulms run` cannot page here. `ulms demo --simulated`, `simulate` and `report` need no GPU.",
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Returns whether the paged engine can run on some GPU.
+fn check_cuda(findings: &mut Findings) -> bool {
+    let count = gpu::count();
+    let ordinals = 0..*count.as_ref().unwrap_or(&0);
+    let advice = "Install NVIDIA's driver, 550 or later. In a container, pass the GPU in. Check CUDA_VISIBLE_DEVICES.";
+    if !findings.add("CUDA driver", advice, count.and_then(|_| driver())) {
+        return false;
+    }
+    let mut can_page = false;
+    for ordinal in ordinals {
+        let topic = format!("GPU {ordinal}");
+        let advice = "It may be full, or held by another process: see nvidia-smi.";
+        let context = CudaContext::new(ordinal);
+        findings.add(&topic, advice, context.clone().map_err(Into::into).and_then(|gpu| describe(&gpu)));
+        let Ok(context) = context else { continue };
+        let advice = "Paging is no faster than the link. See `nvidia-smi -q` for its width and for other jobs.";
+        findings.add(&format!("{topic} link"), advice, link(&context));
+        let engine = |attribute, needs: &str, text: &str| {
+            ensure!(context.attribute(attribute)? != 0, "this engine needs {needs}, which the GPU lacks");
+            Ok((text.to_owned(), Value::Null))
+        };
+        let paged = engine(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, "virtual memory calls", "can run");
+        can_page |= findings.add(&format!("{topic} paged"), "Programs will run unpaged on it.", paged);
+        let untested = "can run, but has been tested only on the simulated driver";
+        let unified = engine(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, "managed memory with page faults", untested);
+        findings.add(&format!("{topic} unified"), "Use the paged engine, which is the default.", unified);
+    }
+    can_page
+}
+
+fn library() -> Result<(String, Value)> {
+    let path = carried::path(carried::PRELOAD)?.display().to_string();
+    Ok((path.clone(), json!({"path": path})))
+}
+
+fn host_memory(settings: &Settings) -> Result<(String, Value)> {
+    let (usable, limit) = (usable_host_memory(), settings.host_limit());
+    let text = format!("{} usable; a job may page to {}", Size(usable), Size(limit));
+    ensure!(limit.min(usable) >= LEAST_HOST_LIMIT, text);
+    Ok((text, json!({"usable_bytes": usable, "limit_bytes": limit})))
+}
+
+fn driver() -> Result<(String, Value)> {
+    let mut version = 0;
+    // SAFETY: the driver is loaded, and the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    let text = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
+    ensure!(version >= OLDEST_DRIVER, "{text} is older than 12.4");
+    Ok((text, json!({"version": version})))
+}
+
+fn describe(context: &CudaContext) -> Result<(String, Value)> {
+    let (name, (free, total)) = (context.name()?, context.mem_get_info()?);
+    let text = format!("{name}, {} free of {}", Size(free as u64), Size(total as u64));
+    Ok((text, json!({"name": name, "free_bytes": free, "total_bytes": total})))
+}
+
+/// Times pinned copies in each direction, then in both at once.
+fn link(context: &Arc<CudaContext>) -> Result<(String, Value)> {
+    let (inward, outward) = (context.new_stream()?, context.new_stream()?);
+    // SAFETY: the bytes are only ever copied by the driver, never read here.
+    let pinned = || unsafe { context.alloc_pinned_with_flags::<u8>(PROBE_BYTES, 0) };
+    let (host_source, mut host_target) = (pinned()?, pinned()?);
+    let mut device_target = inward.alloc_zeros::<u8>(PROBE_BYTES)?;
+    let device_source = outward.alloc_zeros::<u8>(PROBE_BYTES)?;
+    let mut speed = |copy_in: bool, copy_out: bool| -> Result<f64> {
+        let mut best = 0f64;
+        for _ in 0..PROBE_ROUNDS {
+            let start = Instant::now();
+            if copy_in {
+                inward.memcpy_htod(&host_source, &mut device_target)?;
+            }
+            if copy_out {
+                outward.memcpy_dtoh(&device_source, &mut host_target)?;
+            }
+            context.synchronize()?;
+            best = best.max(PROBE_BYTES as f64 / start.elapsed().as_nanos() as f64);
+        }
+        Ok(best)
+    };
+    let (to_gpu, to_host, both) = (speed(true, false)?, speed(false, true)?, speed(true, true)?);
+    let text = format!("{to_gpu:.1} GB/s in, {to_host:.1} out, {both:.1} each way at once");
+    ensure!(to_gpu.min(to_host) >= SLOW_LINK, "only {text}");
+    Ok((text, json!({"link_in": to_gpu, "link_out": to_host, "link_both": both})))
+}
+
+fn opencl() -> Result<(String, Value)> {
+    let devices = get_all_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default();
+    let names: Vec<_> = devices.into_iter().filter_map(|id| Device::new(id).name().ok()).collect();
+    ensure!(!names.is_empty(), "no device was found");
+    Ok((names.join("; "), json!({"devices": names})))
+}
