@@ -4,6 +4,7 @@ mod carried;
 mod hpvm;
 mod path;
 mod run;
+mod simulate;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -23,6 +24,7 @@ use clap::{CommandFactory, Parser};
 enum Ulms {
     Run(run::Arguments),
     Hpvm(hpvm::Arguments),
+    Simulate(simulate::Arguments),
     Path(path::Arguments),
     /// Print a script that completes this command in a shell
     #[command(after_help = "Example:\n  source <(ulms completions bash)")]
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
     let outcome = match Ulms::parse() {
         Ulms::Run(arguments) => run::main(arguments),
         Ulms::Hpvm(arguments) => hpvm::main(arguments),
+        Ulms::Simulate(arguments) => simulate::main(arguments),
         Ulms::Path(arguments) => path::main(arguments),
         Ulms::Completions { shell } => completions(shell),
     };

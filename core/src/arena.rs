@@ -8,8 +8,6 @@ const SMALL_ALIGNMENT: u64 = 512;
 /// The driver rounds allocations of over half this size up to a multiple of it. Doing the same means
 /// that a job which fits without paging also fits with it.
 pub const GRANULE: u64 = 2 << 20;
-/// From this many pages up, an allocation starts on a page boundary, so its tensors share fewer pages.
-const PAGES_WORTH_ALIGNING: u64 = 4;
 /// How many holes that are large enough, but badly aligned, to try before taking a roomy one.
 const TIGHT_HOLES_TO_TRY: usize = 8;
 
@@ -59,8 +57,8 @@ impl Arena {
             self.guarded.insert(start);
             return Some(start..start + length);
         }
-        let is_large = length >= PAGES_WORTH_ALIGNING * self.page_bytes;
-        self.reserve(length, if is_large { self.page_bytes } else { unit })
+        // Packed: a page left half used after each allocation costs more than a shared one.
+        self.reserve(length, unit)
     }
 
     /// The length of the range that [`Arena::place`] gives for `bytes`.

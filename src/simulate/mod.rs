@@ -10,6 +10,7 @@ mod reader;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use ulms_core::trace::Record;
@@ -18,9 +19,10 @@ use ulms_settings::{Amount, Size};
 pub use link::{Direction, Speeds};
 use program::Program;
 
-/// The arguments of `ulms simulate`.
+/// Predict from a trace what each memory budget would cost, with no GPU
 #[derive(clap::Args)]
-pub struct Args {
+#[command(after_help = "Example:\n  ulms simulate job.trace --gpu-memory 16GiB 12GiB 8GiB")]
+pub struct Arguments {
     /// A trace from `ulms run --trace`, plain or gzipped
     trace: PathBuf,
     /// The budgets to try, such as 9GiB
@@ -130,13 +132,20 @@ pub fn replay(
 }
 
 /// Runs the command.
-pub fn run(args: &Args) -> Result<()> {
-    let outcomes = replay(&args.trace, &args.gpu_memory, args.speeds, &mut |_| {})?;
-    let print = if args.json { print_json } else { print_table };
-    match print(&outcomes, &mut io::stdout().lock()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write the results"),
-    }
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    let outcomes = replay(
+        &arguments.trace,
+        &arguments.gpu_memory,
+        arguments.speeds,
+        &mut |_| {},
+    )?;
+    let print = if arguments.json {
+        print_json
+    } else {
+        print_table
+    };
+    print(&outcomes, &mut io::stdout().lock())?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn print_json(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
