@@ -1,0 +1,164 @@
+/* Tensors that a framework carves from one segment and reports. */
+#include "client.h"
+
+static void (*created)(void *, size_t), (*dropped)(void *);
+
+static void *stand_in(const char *symbol) {
+    /* As Python loads PyTorch: in a scope that RTLD_DEFAULT and RTLD_NEXT do not search. */
+    REQUIRE(getenv("STAND_IN_C10") && dlopen(getenv("STAND_IN_C10"), RTLD_NOW | RTLD_LOCAL));
+    void *allocator = dlopen(getenv("STAND_IN_C10_CUDA"), RTLD_NOW | RTLD_LOCAL);
+    REQUIRE(allocator && dlsym(allocator, symbol));
+    return dlsym(allocator, symbol);
+}
+
+static void report_like_pytorch(void) {
+    created = stand_in("report_device_block");
+    dropped = stand_in("report_device_free");
+}
+
+static void report_by_hooks(void) {
+    created = dlsym(RTLD_DEFAULT, "fromFrameworkMalloc");
+    dropped = dlsym(RTLD_DEFAULT, "fromFrameworkFree");
+    if (!created) report_like_pytorch();
+}
+
+static Tensor carve(Tensor segment, size_t offset, size_t bytes) {
+    Tensor part = slice(segment, offset, bytes);
+    created((void *)part.address, bytes);
+    return part;
+}
+
+static void drop(Tensor part) { dropped((void *)part.address); }
+
+/* Launches that do nothing, after which a dropped tensor can no longer be somebody's workspace. */
+static void let_time_pass(void) {
+    for (int i = 0; i < 32; i++) pause_stream(gpu->stream, 0);
+}
+
+/* Walks through three budgets of memory, with little of it alive at a time. */
+static void short_lives(void) {
+    Tensor segment = tensor(3 * BUDGET), total = carve(segment, 0, PIECE);
+    fill(total, gpu->stream);
+    for (size_t offset = PIECE; offset < 3 * BUDGET; offset += PIECE) {
+        Tensor part = carve(segment, offset, PIECE);
+        fill(part, gpu->stream);
+        mix(total, total, part, gpu->stream);
+        drop(part);
+        let_time_pass();
+    }
+    VERIFY(total, gpu->stream);
+    drop(total);
+    release(segment);
+}
+
+CASE(lifetime, dead_by_pytorch_report, "special") {
+    report_like_pytorch();
+    short_lives();
+    const int64_t *seen = stand_in("profiler_totals");
+    REQUIRE(seen[0] == 2 * 3 * BUDGET / PIECE && seen[1] == 0);
+}
+
+CASE(lifetime, dead_by_hook, "special") {
+    report_by_hooks();
+    short_lives();
+}
+
+/* The live ones share their pages with dead ones. */
+CASE(lifetime, neighbours_of_the_dead, "pages") {
+    report_like_pytorch();
+    Tensor segment = tensor(2 * BUDGET), parts[36];
+    size_t bytes = 7 * MIB / 4 + 512;
+    for (int i = 0; i < 36; i++) fill(parts[i] = carve(segment, i * bytes, bytes), gpu->stream);
+    for (int i = 0; i < 36; i += 2) drop(parts[i]);
+    let_time_pass();
+    for (int i = 0; i < 36; i += 4) mix(parts[i] = carve(segment, i * bytes, bytes), parts[i + 1], parts[35 - i], gpu->stream);
+    for (int i = 0; i < 36; i++)
+        if (i % 4 != 2) VERIFY(parts[i], gpu->stream);
+    release(segment);
+}
+
+CASE(lifetime, dropped_while_another_stream_uses_it, "pages") {
+    report_like_pytorch();
+    Tensor segment = tensor(PIECE), input = carve(segment, 0, PIECE), output = filled(PIECE);
+    fill(input, gpu->stream);
+    crowd_out(gpu->stream);
+    order(gpu->stream, gpu->side);
+    pause_stream(gpu->side, 50);
+    mix(output, input, output, gpu->side);
+    drop(input);
+    let_time_pass();
+    crowd_out(gpu->stream);
+    order(gpu->side, gpu->stream);
+    FINISH(output);
+    release(segment);
+}
+
+/* The launches come after the report, and the second reads what the first wrote. */
+CASE(lifetime, workspace_dropped_before_its_launch, "pages") {
+    report_like_pytorch();
+    Tensor segment = tensor(2 * PIECE), output = filled(PIECE);
+    for (int round = 0; round < 2; round++) {
+        Tensor workspace = carve(segment, round * PIECE, PIECE);
+        drop(workspace);
+        if (round) let_time_pass();
+        fill(workspace, gpu->stream);
+        crowd_out(gpu->stream);
+        mix(output, workspace, output, gpu->stream);
+    }
+    FINISH(output);
+    release(segment);
+}
+
+CASE(lifetime, evicted_input_dropped_before_its_launch, "pages") {
+    report_like_pytorch();
+    Tensor segment = tensor(PIECE), input = carve(segment, 0, PIECE), output = filled(PIECE);
+    fill(input, gpu->stream);
+    crowd_out(gpu->stream);
+    drop(input);
+    mix(output, input, output, gpu->stream);
+    FINISH(output);
+    release(segment);
+}
+
+/* A replay reads what the last one left in a tensor that was dropped during the capture. */
+CASE(lifetime, dropped_during_a_capture, "pages") {
+    report_like_pytorch();
+    CUgraph graph;
+    CUgraphExec executable;
+    Tensor segment = tensor(PIECE), state = carve(segment, 0, PIECE), output = filled(PIECE);
+    fill(state, gpu->stream);
+    Operands it = operands(output, state, output);
+    CHECK(cuStreamBeginCapture_v2(gpu->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    launch_mix(&it, gpu->stream);
+    drop(state);
+    CHECK(cuStreamEndCapture(gpu->stream, &graph));
+    CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    for (int round = 0; round < 2; round++) {
+        let_time_pass();
+        crowd_out(gpu->stream);
+        CHECK(cuGraphLaunch(executable, gpu->stream));
+        expect_mix(output, state, output);
+    }
+    FINISH(output);
+    CHECK(cuGraphExecDestroy(executable));
+    CHECK(cuGraphDestroy(graph));
+    release(segment);
+}
+
+CASE(lifetime, reports_that_mean_nothing, "pages") {
+    report_like_pytorch();
+    void (*host_free)(void *) = stand_in("report_host_free");
+    Tensor segment = tensor(2 * PIECE), live = carve(segment, 0, PIECE), unreported = filled(PIECE);
+    fill(live, gpu->stream);
+    host_free((void *)live.address);
+    report_by_hooks();
+    created(NULL, PIECE);
+    created((void *)live.address + 512, 0);
+    dropped(NULL);
+    dropped((void *)segment.address + PIECE);
+    let_time_pass();
+    crowd_out(gpu->stream);
+    VERIFY(live, gpu->stream);
+    FINISH(unreported);
+    release(segment);
+}
