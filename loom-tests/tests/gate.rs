@@ -126,3 +126,20 @@ fn a_halt_excludes_launches_and_other_halts() {
         assert!(device.gate.try_enter().is_some());
     });
 }
+
+#[test]
+fn a_halt_sees_the_changes_of_the_one_before() {
+    fn move_if_halted(device: &Device) {
+        if device.gate.halt() {
+            device.move_out_and_back();
+            device.gate.resume();
+        }
+    }
+    explore(3, || {
+        let device = Arc::new(Device::default());
+        let rival = spawn_with(&device, move_if_halted);
+        move_if_halted(&device);
+        rival.join().unwrap();
+        assert_eq!(device.memory.get(), Memory::InPlace);
+    });
+}

@@ -299,6 +299,7 @@ impl<T> Ring<T> {
 #[inline]
 fn claim(end: &AtomicUsize, seen: usize, next: usize) -> bool {
     // Acquire: pairs with `watch`, so a sleeper read its bell before we ring it.
+    // Unmodelled: that read would have to see a later write, which loom never tries.
     end.compare_exchange(seen, next, Acquire, Relaxed).is_ok()
 }
 
@@ -314,6 +315,7 @@ fn read_other_end(end: &AtomicUsize) -> usize {
 fn watch(end: &AtomicUsize, position: usize) -> bool {
     let mark = |word| (word & !WATCHED == position).then_some(word | WATCHED);
     // Release: pairs with `claim`. Written even if the flag is set, for the sake of that pairing.
+    // Unmodelled: as in `claim`.
     end.fetch_update(Release, Relaxed, mark).is_ok()
 }
 
