@@ -16,7 +16,11 @@ const LIBRARIES: &[(&str, &str, &str)] = &[
         "lib/libulms_preload.so",
     ),
     ("ulms-ffi", "libulms_hpvm.so", "lib/libulms_hpvm.so"),
-    ("ulms-simulated-driver", "libulms_simulated_driver.so", "simulated/libcuda.so.1"),
+    (
+        "ulms-simulated-driver",
+        "libulms_simulated_driver.so",
+        "simulated/libcuda.so.1",
+    ),
 ];
 
 /// Folders that are carried whole, and where they are written out.
@@ -25,7 +29,14 @@ const FOLDERS: &[(&str, &str)] = &[
     ("ffi/pkgconfig", "lib/pkgconfig"),
 ];
 
-const SOURCES: &[&str] = &["Cargo.lock", "Cargo.toml", "c-tests/simulated-driver", "core", "cuda-sys-shim", "ffi"];
+const SOURCES: &[&str] = &[
+    "Cargo.lock",
+    "Cargo.toml",
+    "c-tests/simulated-driver",
+    "core",
+    "cuda-sys-shim",
+    "ffi",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     for source in SOURCES {

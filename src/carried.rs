@@ -59,7 +59,10 @@ fn write_under(base: &Path) -> Result<PathBuf> {
         write_once(&folder.join(name), bytes).with_context(|| format!("cannot write {name}"))?;
     }
     // Some programs try this name first, and would find the machine's own driver by it.
-    match symlink("libcuda.so.1", folder.join(SIMULATED_DRIVER).join("libcuda.so")) {
+    match symlink(
+        "libcuda.so.1",
+        folder.join(SIMULATED_DRIVER).join("libcuda.so"),
+    ) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
         _ => Ok(folder),
     }

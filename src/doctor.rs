@@ -7,7 +7,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
 };
 use cudarc::driver::{CudaContext, sys};
 use opencl3::device::{CL_DEVICE_TYPE_ALL, Device, get_all_devices};
@@ -26,11 +27,13 @@ const PROBE_ROUNDS: usize = 4;
 
 /// Check the driver, GPUs, link speed, host memory and OpenCL devices
 #[derive(clap::Args)]
-#[command(after_help = "Problems come with advice, and do not change the exit status.
+#[command(
+    after_help = "Problems come with advice, and do not change the exit status.
 
 Examples:
   ulms doctor
-  ulms doctor --json | jq .ready")]
+  ulms doctor --json | jq .ready"
+)]
 pub struct Arguments {
     /// Print JSON; `ready` says whether the paged engine can run
     #[arg(long)]
@@ -55,7 +58,12 @@ impl Findings {
     fn add(&mut self, topic: &str, advice: &'static str, found: Result<(String, Value)>) -> bool {
         let advice = found.is_err().then_some(advice);
         let (text, facts) = found.unwrap_or_else(|error| (format!("{error:#}"), Value::Null));
-        self.0.push(Finding { topic: topic.into(), text, facts, advice });
+        self.0.push(Finding {
+            topic: topic.into(),
+            text,
+            facts,
+            advice,
+        });
         advice.is_none()
     }
 }
@@ -63,14 +71,23 @@ impl Findings {
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let (settings, problems) = Settings::from_env();
     let mut findings = Findings::default();
-    let mut ready = findings.add("library", "Set XDG_CACHE_HOME to a folder of your own.", library());
+    let mut ready = findings.add(
+        "library",
+        "Set XDG_CACHE_HOME to a folder of your own.",
+        library(),
+    );
     for problem in problems {
-        ready &= findings.add("settings", "Correct or unset it.", Err(anyhow::anyhow!("{problem}")));
+        ready &= findings.add(
+            "settings",
+            "Correct or unset it.",
+            Err(anyhow::anyhow!("{problem}")),
+        );
     }
     let advice = "Free some memory, or raise the container's limit or ULMS_HOST_MEMORY.";
     findings.add("host memory", advice, host_memory(&settings));
     ready &= check_cuda(&mut findings);
-    let advice = "Only HPVM's OpenCL nodes need one. Install your GPU vendor's OpenCL driver, or PoCL.";
+    let advice =
+        "Only HPVM's OpenCL nodes need one. Install your GPU vendor's OpenCL driver, or PoCL.";
     findings.add("OpenCL", advice, opencl());
 
     let mut out = std::io::stdout().lock();
@@ -78,19 +95,38 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         let checks = findings.0.iter().map(|Finding { topic, text, facts, advice }| {
             json!({"topic": topic, "ok": advice.is_none(), "text": text, "facts": facts, "advice": advice})
         });
-        writeln!(out, "{:#}", json!({"ready": ready, "checks": Value::from_iter(checks)}))?;
+        writeln!(
+            out,
+            "{:#}",
+            json!({"ready": ready, "checks": Value::from_iter(checks)})
+        )?;
         return Ok(ExitCode::SUCCESS);
     }
-    for Finding { topic, text, advice, .. } in &findings.0 {
-        writeln!(out, "{:8} {topic:15} {text}", if advice.is_some() { "problem" } else { "ok" })?;
+    for Finding {
+        topic,
+        text,
+        advice,
+        ..
+    } in &findings.0
+    {
+        writeln!(
+            out,
+            "{:8} {topic:15} {text}",
+            if advice.is_some() { "problem" } else { "ok" }
+        )?;
         if let Some(advice) = advice {
             writeln!(out, "{:24} {advice}", "")?;
         }
     }
-    writeln!(out, "\n{}", match ready {
-        true => "`ulms run` can page on this machine.",
-        false => "`ulms run` cannot page here. `ulms demo --simulated`, `simulate` and `report` need no GPU.",
-    })?;
+    writeln!(
+        out,
+        "\n{}",
+        match ready {
+            true => "`ulms run` can page on this machine.",
+            false =>
+                "`ulms run` cannot page here. `ulms demo --simulated`, `simulate` and `report` need no GPU.",
+        }
+    )?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -107,19 +143,45 @@ fn check_cuda(findings: &mut Findings) -> bool {
         let topic = format!("GPU {ordinal}");
         let advice = "It may be full, or held by another process: see nvidia-smi.";
         let context = CudaContext::new(ordinal);
-        findings.add(&topic, advice, context.clone().map_err(Into::into).and_then(|gpu| describe(&gpu)));
+        findings.add(
+            &topic,
+            advice,
+            context
+                .clone()
+                .map_err(Into::into)
+                .and_then(|gpu| describe(&gpu)),
+        );
         let Ok(context) = context else { continue };
         let advice = "Paging is no faster than the link. See `nvidia-smi -q` for its width and for other jobs.";
         findings.add(&format!("{topic} link"), advice, link(&context));
         let engine = |attribute, needs: &str, text: &str| {
-            ensure!(context.attribute(attribute)? != 0, "this engine needs {needs}, which the GPU lacks");
+            ensure!(
+                context.attribute(attribute)? != 0,
+                "this engine needs {needs}, which the GPU lacks"
+            );
             Ok((text.to_owned(), Value::Null))
         };
-        let paged = engine(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, "virtual memory calls", "can run");
-        can_page |= findings.add(&format!("{topic} paged"), "Programs will run unpaged on it.", paged);
+        let paged = engine(
+            CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+            "virtual memory calls",
+            "can run",
+        );
+        can_page |= findings.add(
+            &format!("{topic} paged"),
+            "Programs will run unpaged on it.",
+            paged,
+        );
         let untested = "can run, but has been tested only on the simulated driver";
-        let unified = engine(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, "managed memory with page faults", untested);
-        findings.add(&format!("{topic} unified"), "Use the paged engine, which is the default.", unified);
+        let unified = engine(
+            CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+            "managed memory with page faults",
+            untested,
+        );
+        findings.add(
+            &format!("{topic} unified"),
+            "Use the paged engine, which is the default.",
+            unified,
+        );
     }
     can_page
 }
@@ -147,8 +209,15 @@ fn driver() -> Result<(String, Value)> {
 
 fn describe(context: &CudaContext) -> Result<(String, Value)> {
     let (name, (free, total)) = (context.name()?, context.mem_get_info()?);
-    let text = format!("{name}, {} free of {}", Size(free as u64), Size(total as u64));
-    Ok((text, json!({"name": name, "free_bytes": free, "total_bytes": total})))
+    let text = format!(
+        "{name}, {} free of {}",
+        Size(free as u64),
+        Size(total as u64)
+    );
+    Ok((
+        text,
+        json!({"name": name, "free_bytes": free, "total_bytes": total}),
+    ))
 }
 
 /// Times pinned copies in each direction, then in both at once.
@@ -177,12 +246,18 @@ fn link(context: &Arc<CudaContext>) -> Result<(String, Value)> {
     let (to_gpu, to_host, both) = (speed(true, false)?, speed(false, true)?, speed(true, true)?);
     let text = format!("{to_gpu:.1} GB/s in, {to_host:.1} out, {both:.1} each way at once");
     ensure!(to_gpu.min(to_host) >= SLOW_LINK, "only {text}");
-    Ok((text, json!({"link_in": to_gpu, "link_out": to_host, "link_both": both})))
+    Ok((
+        text,
+        json!({"link_in": to_gpu, "link_out": to_host, "link_both": both}),
+    ))
 }
 
 fn opencl() -> Result<(String, Value)> {
     let devices = get_all_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default();
-    let names: Vec<_> = devices.into_iter().filter_map(|id| Device::new(id).name().ok()).collect();
+    let names: Vec<_> = devices
+        .into_iter()
+        .filter_map(|id| Device::new(id).name().ok())
+        .collect();
     ensure!(!names.is_empty(), "no device was found");
     Ok((names.join("; "), json!({"devices": names})))
 }

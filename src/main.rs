@@ -1,10 +1,14 @@
 //! The `ulms` command. Each subcommand is a module with its `Arguments` and its `main`.
 
 mod carried;
+mod demo;
+mod doctor;
+mod gpu;
 mod hpvm;
 mod path;
 mod run;
 mod simulate;
+mod top;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -23,6 +27,9 @@ use clap::{CommandFactory, Parser};
 )]
 enum Ulms {
     Run(run::Arguments),
+    Demo(demo::Arguments),
+    Doctor(doctor::Arguments),
+    Top(top::Arguments),
     Hpvm(hpvm::Arguments),
     Simulate(simulate::Arguments),
     Path(path::Arguments),
@@ -38,6 +45,9 @@ enum Ulms {
 fn main() -> ExitCode {
     let outcome = match Ulms::parse() {
         Ulms::Run(arguments) => run::main(arguments),
+        Ulms::Demo(arguments) => demo::main(arguments),
+        Ulms::Doctor(arguments) => doctor::main(arguments),
+        Ulms::Top(arguments) => top::main(arguments),
         Ulms::Hpvm(arguments) => hpvm::main(arguments),
         Ulms::Simulate(arguments) => simulate::main(arguments),
         Ulms::Path(arguments) => path::main(arguments),

@@ -14,8 +14,18 @@ use serde_json::Value;
 use ulms_settings::{Counters, Size};
 
 const REFRESH: Duration = Duration::from_secs(1);
-const HEADINGS: [&str; 10] =
-    ["PID", "ALLOCATED", "ON GPU", "BUDGET", "ON HOST", "IN/S", "OUT/S", "STALLED", "LAUNCHES/S", "COMMAND"];
+const HEADINGS: [&str; 10] = [
+    "PID",
+    "ALLOCATED",
+    "ON GPU",
+    "BUDGET",
+    "ON HOST",
+    "IN/S",
+    "OUT/S",
+    "STALLED",
+    "LAUNCHES/S",
+    "COMMAND",
+];
 
 /// Show your running jobs: their memory, traffic and stalls
 #[derive(clap::Args)]
@@ -69,13 +79,28 @@ fn running_jobs() -> Result<Vec<Job>> {
     let user = rustix::process::geteuid().as_raw();
     let job = |entry: fs::DirEntry| {
         let pid = entry.file_name().to_str()?.parse().ok()?;
-        entry.metadata().ok().filter(|process| process.uid() == user)?;
+        entry
+            .metadata()
+            .ok()
+            .filter(|process| process.uid() == user)?;
         let counters = Counters::of_process(pid)?;
         let line = fs::read(entry.path().join("cmdline")).ok()?;
-        let command = String::from_utf8_lossy(&line).split_terminator('\0').map(Into::into).collect();
-        Some(Job { pid, command, counters, seen: Instant::now() })
+        let command = String::from_utf8_lossy(&line)
+            .split_terminator('\0')
+            .map(Into::into)
+            .collect();
+        Some(Job {
+            pid,
+            command,
+            counters,
+            seen: Instant::now(),
+        })
     };
-    Ok(fs::read_dir("/proc").context("cannot list processes")?.flatten().filter_map(job).collect())
+    Ok(fs::read_dir("/proc")
+        .context("cannot list processes")?
+        .flatten()
+        .filter_map(job)
+        .collect())
 }
 
 /// Rates are since `earlier`.
@@ -84,8 +109,11 @@ fn table(jobs: &[Job], earlier: &[Job]) -> String {
         return "None of your processes is using CUDA under ulms.".into();
     }
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(HEADINGS);
-    table.add_rows(jobs.iter().map(|job| job.row(earlier.iter().find(|old| old.pid == job.pid))));
+    table.load_style(presets::NOTHING).set_header(HEADINGS);
+    table.add_rows(
+        jobs.iter()
+            .map(|job| job.row(earlier.iter().find(|old| old.pid == job.pid))),
+    );
     for column in table.column_iter_mut().take(HEADINGS.len() - 1) {
         column.set_cell_alignment(CellAlignment::Right);
         column.set_padding((0, 1));
@@ -105,7 +133,9 @@ impl Job {
         let size = |counter: &AtomicU64| Size(counter.load(Relaxed)).to_string();
         let rate = |pick: fn(&Counters) -> &AtomicU64, show: fn(u64) -> String| {
             earlier.map_or("-".into(), |earlier| {
-                let growth = pick(&self.counters).load(Relaxed).saturating_sub(pick(&earlier.counters).load(Relaxed));
+                let growth = pick(&self.counters)
+                    .load(Relaxed)
+                    .saturating_sub(pick(&earlier.counters).load(Relaxed));
                 show((growth as f64 / (self.seen - earlier.seen).as_secs_f64()) as u64)
             })
         };
@@ -115,10 +145,22 @@ impl Job {
             size(&self.counters.device_bytes),
             size(&self.counters.budget_bytes),
             size(&self.counters.host_bytes),
-            rate(|counters| &counters.bytes_in, |bytes| Size(bytes).to_string()),
-            rate(|counters| &counters.bytes_out, |bytes| Size(bytes).to_string()),
-            rate(|counters| &counters.stall_nanoseconds, |stall| format!("{:.0}%", stall as f64 / 1e7)),
-            rate(|counters| &counters.launches, |launches| launches.to_string()),
+            rate(
+                |counters| &counters.bytes_in,
+                |bytes| Size(bytes).to_string(),
+            ),
+            rate(
+                |counters| &counters.bytes_out,
+                |bytes| Size(bytes).to_string(),
+            ),
+            rate(
+                |counters| &counters.stall_nanoseconds,
+                |stall| format!("{:.0}%", stall as f64 / 1e7),
+            ),
+            rate(
+                |counters| &counters.launches,
+                |launches| launches.to_string(),
+            ),
             // A command line must not be able to steer the terminal.
             self.command.join(" ").replace(char::is_control, " "),
         ]

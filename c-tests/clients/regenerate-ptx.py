@@ -1,12 +1,15 @@
 #!/usr/bin/env python3
-"""Compiles kernels.cu to kernels.ptx. Needs `pip install nvidia-cuda-nvrtc-cu12==12.4.127`, and no GPU."""
+"""Compiles kernels.cu, or the file given, to PTX beside it.
+
+Needs `pip install nvidia-cuda-nvrtc-cu12==12.4.127`, and no GPU.
+"""
 
 import ctypes
 import sys
 from importlib.metadata import distribution
 from pathlib import Path
 
-source = Path(__file__).with_name("kernels.cu")
+source = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("kernels.cu")
 library = distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
 nvrtc = ctypes.CDLL(str(library))
 program = ctypes.c_void_p()
@@ -20,7 +23,9 @@ def output(kind: str) -> bytes:
     return text.value
 
 
-nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
+nvrtc.nvrtcCreateProgram(
+    ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None
+)
 if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(b"--gpu-architecture=compute_75")):
     sys.exit(output("ProgramLog").decode())
 source.with_suffix(".ptx").write_bytes(output("PTX"))

@@ -17,11 +17,13 @@ const BUFFER_BYTES_SIMULATED: u64 = 4 << 20;
 
 /// Run a workload that does not fit, and check every word of its result
 #[derive(clap::Args)]
-#[command(after_help = "With no GPU, the paging demo runs on a simulated driver, and says so.
+#[command(
+    after_help = "With no GPU, the paging demo runs on a simulated driver, and says so.
 
 Examples:
   ulms demo
-  ulms demo hpvm")]
+  ulms demo hpvm"
+)]
 pub struct Arguments {
     /// Which demo
     #[arg(ignore_case = true, default_value = "paging")]
@@ -66,13 +68,27 @@ fn run_paged(simulated: bool) -> Result<()> {
     }
     let data_bytes = buffer_bytes * workload::BUFFERS as u64;
     let budget = data_bytes / OVERSUBSCRIPTION;
-    println!("Working on {} of data, with a budget of {} of GPU memory.", Size(data_bytes), Size(budget));
+    println!(
+        "Working on {} of data, with a budget of {} of GPU memory.",
+        Size(data_bytes),
+        Size(budget)
+    );
 
     let folder = tempfile::tempdir()?;
     let stats = folder.path().join("stats.json");
     let status = command
-        .args(["run", "--engine", &Engine::Paged.to_string(), "--gpu-memory", &budget.to_string(), "--stats"])
-        .arg(ulms_settings::anchor_path(folder.path(), "stats.json".as_ref()))
+        .args([
+            "run",
+            "--engine",
+            &Engine::Paged.to_string(),
+            "--gpu-memory",
+            &budget.to_string(),
+            "--stats",
+        ])
+        .arg(ulms_settings::anchor_path(
+            folder.path(),
+            "stats.json".as_ref(),
+        ))
         .arg(&this_program)
         .args(["demo", "--workload", &buffer_bytes.to_string()])
         .status()?;
@@ -80,9 +96,14 @@ fn run_paged(simulated: bool) -> Result<()> {
 
     let stats = fs::read(stats).context("the workload was not intercepted; try `ulms doctor`")?;
     let stats: serde_json::Value = serde_json::from_slice(&stats)?;
-    let [paged_out, peak] = ["bytes_out", "peak_device_bytes"].map(|key| stats[key].as_u64().unwrap_or(0));
+    let [paged_out, peak] =
+        ["bytes_out", "peak_device_bytes"].map(|key| stats[key].as_u64().unwrap_or(0));
     ensure!(paged_out > 0, "the workload ran unpaged; try `ulms doctor`");
-    ensure!(peak <= budget, "the workload took {} of GPU memory", Size(peak));
+    ensure!(
+        peak <= budget,
+        "the workload took {} of GPU memory",
+        Size(peak)
+    );
     println!("The demo passed.");
     Ok(())
 }
