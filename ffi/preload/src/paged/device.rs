@@ -135,10 +135,12 @@ impl Device {
             .or(factor);
         let budget = chosen.unwrap_or(free.saturating_sub(reserve)).min(total);
         let page_bytes = page_bytes_for(budget);
-        let stock = Stock::new(ordinal, page_bytes)
-            .map_err(|_| "the driver cannot map host memory into it")?;
+
         let addresses = addresses_of(ordinal)
             .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
+        let aliases = addresses.end - (addresses.end - addresses.start) / 4;
+        let stock = Stock::new(ordinal, page_bytes, aliases..addresses.end)
+            .map_err(|_| "the driver cannot map host memory into it")?;
         counters().budget_bytes.fetch_add(budget, Relaxed);
         Ok(Self {
             page_bytes,
@@ -146,7 +148,7 @@ impl Device {
             reserve,
             unpaged_bytes: 0,
             promised_pages: 0,
-            arena: Arena::new(addresses, page_bytes),
+            arena: Arena::new(addresses.start..aliases, page_bytes),
             stock,
             backing: FxHashMap::default(),
             spare: BTreeSet::new(),
@@ -235,7 +237,7 @@ impl Device {
         if wanted > self.stock.slots && required <= self.slot_limit() {
             let missing = wanted.min(self.slot_limit()) - self.stock.slots;
             if missing > 0 {
-                self.stock.add_slots(missing, context, &mut self.arena);
+                self.stock.add_slots(missing, context);
             }
         }
         self.announce_capacity();
@@ -345,7 +347,6 @@ impl Device {
     pub fn shed(&mut self) {
         self.strip_spares();
         self.stock.shed_frames(self.needed_pages());
-        self.stock
-            .shed_slots(self.slots_wanted().1, &mut self.arena);
+        self.stock.shed_slots(self.slots_wanted().1);
     }
 }

@@ -1,5 +1,6 @@
 //! The physical memory of one device: frames on the card, and slots in pinned host memory.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuda_sys_shim::cuda::*;
@@ -66,6 +67,8 @@ pub fn count_up(now: &AtomicU64, peak: &AtomicU64, bytes: u64) {
 
 pub struct Stock {
     page_bytes: u64,
+    /// Addresses for slots, apart from the program's so that those pack tightly.
+    aliases: Arena,
     frame_properties: CUmemAllocationProp,
     slot_properties: CUmemAllocationProp,
     pub free_frames: Vec<Memory>,
@@ -80,7 +83,7 @@ unsafe impl Send for Stock {}
 
 impl Stock {
     /// Fails if the driver cannot make both kinds of memory in units that divide our pages.
-    pub fn new(device: CUdevice, page_bytes: u64) -> Result<Self> {
+    pub fn new(device: CUdevice, page_bytes: u64, aliases: Range<u64>) -> Result<Self> {
         let located = |type_, id| CUmemAllocationProp {
             type_: CU_MEM_ALLOCATION_TYPE_PINNED,
             location: CUmemLocation { type_, id },
@@ -110,6 +113,7 @@ impl Stock {
         let (free_frames, free_slots) = Default::default();
         Ok(Self {
             page_bytes,
+            aliases: Arena::new(aliases, page_bytes),
             frame_properties,
             slot_properties,
             free_frames,
@@ -145,9 +149,9 @@ impl Stock {
         }
     }
 
-    /// Adds as many of `count` slots as the driver gives, with addresses from `arena`.
-    pub fn add_slots(&mut self, count: usize, context: Context, arena: &mut Arena) {
-        let page_bytes = self.page_bytes;
+    /// Adds as many of `count` slots as the driver gives.
+    pub fn add_slots(&mut self, count: usize, context: Context) {
+        let (page_bytes, arena) = (self.page_bytes, &mut self.aliases);
         let Some(aliases) = arena.reserve(count as u64 * page_bytes, page_bytes) else {
             return;
         };
@@ -212,14 +216,15 @@ impl Stock {
     }
 
     /// Gives free slots back to the driver until there are `most` in all.
-    pub fn shed_slots(&mut self, most: usize, arena: &mut Arena) {
+    pub fn shed_slots(&mut self, most: usize) {
         while self.slots > most
             && let Some(slot) = self
                 .free_slots
                 .pop_if(|slot| unmap(slot.alias, self.page_bytes).is_ok())
         {
             slot.memory.release();
-            arena.release(slot.alias..slot.alias + self.page_bytes);
+            self.aliases
+                .release(slot.alias..slot.alias + self.page_bytes);
             self.slots -= 1;
             counters().host_bytes.fetch_sub(self.page_bytes, Relaxed);
         }
