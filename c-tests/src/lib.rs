@@ -4,4 +4,4 @@ mod build;
 mod run;
 
 pub use build::{CProgram, repository, shared_library, shared_library_with_feature};
-pub use run::{Finished, Run, cuda_program, preload_library, simulated_driver};
+pub use run::{Finished, Run, checker, cuda_program, preload_library, simulated_driver};

@@ -25,6 +25,12 @@ pub fn simulated_driver() -> PathBuf {
     directory
 }
 
+/// The words of `C_TESTS_CHECKER`: a command, such as valgrind, to run the C programs under.
+pub fn checker() -> Vec<String> {
+    let command = std::env::var("C_TESTS_CHECKER").unwrap_or_default();
+    command.split_whitespace().map(String::from).collect()
+}
+
 /// The preload library.
 pub fn preload_library() -> PathBuf {
     shared_library("ulms-preload", "libulms_preload.so")
@@ -82,6 +88,7 @@ impl Run {
             .iter()
             .map(|(name, value)| format!("{name}={value}"));
         let mut words: Vec<_> = variables.collect();
+        words.extend(checker());
         words.push(self.program.display().to_string());
         words.extend(self.arguments);
         let output = Command::new("timeout")

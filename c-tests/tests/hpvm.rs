@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use ulms_c_tests::{CProgram, repository, shared_library};
+use ulms_c_tests::{CProgram, checker, repository, shared_library};
 
 fn library() -> PathBuf {
     shared_library("ulms-ffi", "libulms_hpvm.so")
@@ -18,7 +18,8 @@ fn output_of(command: &mut Command) -> String {
 }
 
 fn passes(program: CProgram) {
-    output_of(&mut Command::new(program.link(&library()).build()));
+    let program = program.link(&library()).build();
+    output_of(Command::new("env").args(checker()).arg(program));
 }
 
 #[test]

@@ -71,6 +71,12 @@ pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
 /// Keeps a panic from reaching C, which gets `on_panic` instead.
 #[inline]
 pub fn guard<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
+    let body = || {
+        // Lets the tests check every export's guard.
+        #[cfg(debug_assertions)]
+        assert!(std::env::var_os("ULMS_DEBUG_PANIC").is_none());
+        body()
+    };
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
 }
 

@@ -1,0 +1,100 @@
+//! What C sees of the two libraries: their symbols, their headers, and never a panic.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use ulms_c_tests::{preload_library, repository, shared_library};
+
+fn exports(library: &Path) -> String {
+    let mut nm = Command::new("nm");
+    nm.args(["--dynamic", "--defined-only", "--format=just-symbols"]);
+    let output = nm.arg(library).env("LC_ALL", "C").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn exports_equal(list: &str, library: &Path) {
+    let path = repository().join("c-tests/boundary").join(list);
+    let exported = exports(library);
+    if env::var_os("UPDATE_INTERFACE").is_some() {
+        fs::write(&path, &exported).unwrap();
+    }
+    let listed = fs::read_to_string(&path).unwrap();
+    let only_in = |names: &str, others: &str| -> Vec<String> {
+        let is_missing = |name: &&str| !others.lines().any(|other| other == *name);
+        names.lines().filter(is_missing).map(String::from).collect()
+    };
+    let (added, removed) = (only_in(&exported, &listed), only_in(&listed, &exported));
+    assert!(
+        added.is_empty() && removed.is_empty(),
+        "added {added:?}, removed {removed:?}: if that is meant, run this test with UPDATE_INTERFACE=1"
+    );
+}
+
+#[test]
+fn the_preload_library_exports_its_list() {
+    exports_equal("preload-exports.txt", &preload_library());
+}
+
+#[test]
+fn the_hpvm_library_exports_its_list() {
+    exports_equal(
+        "hpvm-exports.txt",
+        &shared_library("ulms-ffi", "libulms_hpvm.so"),
+    );
+}
+
+#[test]
+fn each_header_compiles_alone_and_twice_as_c_and_as_cpp() {
+    let files = fs::read_dir(repository().join("ffi/include")).unwrap();
+    let paths = files.map(|file| file.unwrap().path());
+    let headers: Vec<_> = paths
+        .filter(|path| path.extension() == Some("h".as_ref()))
+        .collect();
+    assert!(!headers.is_empty());
+    for header in headers {
+        for (language, standard) in [("c", "-std=c99"), ("c++", "-std=c++11")] {
+            let mut cc = Command::new("cc");
+            cc.args([
+                "-fsyntax-only",
+                "-Wall",
+                "-Wextra",
+                "-Werror",
+                "-pedantic",
+                standard,
+            ]);
+            cc.arg("-include").arg(&header).arg("-include").arg(&header);
+            let output = cc.args(["-x", language, "/dev/null"]).output().unwrap();
+            assert!(
+                output.status.success(),
+                "{cc:?}\n{}",
+                String::from_utf8_lossy(&output.stderr)
+            );
+        }
+    }
+}
+
+/// Only debug builds can be told to panic.
+#[cfg(debug_assertions)]
+#[test]
+fn a_panic_inside_a_hook_becomes_that_calls_error() {
+    use ulms_c_tests::{CProgram, Run};
+    const CUDA_ERROR_UNKNOWN: &str = "999";
+
+    let exported = exports(&preload_library());
+    let names: Vec<_> = exported.lines().filter(|&name| name != "dlsym").collect();
+    let program = CProgram::new("boundary/call_each.c").build();
+    let run = Run::new(&program, &names)
+        .env("ULMS_DEBUG_PANIC", "1")
+        .preloaded()
+        .succeed();
+    let answers = run.stdout.lines().map(|line| line.split_once(' ').unwrap());
+    // The driver calls that the simulated driver lacks are not found, and the hints return nothing.
+    let statuses: Vec<_> = answers.filter(|(name, _)| name.starts_with("cu")).collect();
+    assert!(statuses.len() > 100, "{run}");
+    for (name, status) in statuses {
+        assert_eq!(status, CUDA_ERROR_UNKNOWN, "{name}");
+    }
+    assert!(run.stdout.contains("fromFrameworkMalloc "), "{run}");
+}
