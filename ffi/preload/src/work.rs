@@ -21,6 +21,17 @@ pub enum Work {
     Opaque,
 }
 
+impl Work {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Launch(launch) => &launch.kernel.name,
+            Self::Transfers(_) => "copy",
+            Self::Graph(_) => "graph",
+            Self::Opaque => "unknown",
+        }
+    }
+}
+
 pub struct Launch {
     pub kernel: Arc<Kernel>,
     pub words: SmallList<Word, 32>,

@@ -12,11 +12,10 @@ use crate::driver::Result;
 use crate::interpose::{Call, Real};
 use crate::paged::{self, Description};
 
+/// Flags are four bytes wide, as the driver writes them.
 enum Value {
     Wide(u64),
     Narrow(u32),
-    /// A yes or no. Callers pass a `bool` or an `int` for these, so only one byte is sure to be there.
-    Flag(bool),
 }
 
 fn value_of(attribute: CUpointer_attribute, address: u64, memory: &Description) -> Option<Value> {
@@ -34,14 +33,12 @@ fn value_of(attribute: CUpointer_attribute, address: u64, memory: &Description) 
         CU_POINTER_ATTRIBUTE_MAPPING_SIZE => Wide(length(&memory.range)),
         CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE => Wide(memory.pool.unwrap_or(0) as u64),
         CU_POINTER_ATTRIBUTE_ACCESS_FLAGS => Narrow(CU_MEM_ACCESS_FLAGS_PROT_READWRITE.0),
-        CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES => Narrow(CU_MEM_HANDLE_TYPE_NONE.0),
+        CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES => Wide(CU_MEM_HANDLE_TYPE_NONE.0.into()),
         CU_POINTER_ATTRIBUTE_IS_MANAGED | CU_POINTER_ATTRIBUTE_SYNC_MEMOPS => Narrow(0),
-        CU_POINTER_ATTRIBUTE_MAPPED => Flag(true),
-        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => {
-            Flag(memory.context.is_some() && memory.pool.is_none())
-        }
+        CU_POINTER_ATTRIBUTE_MAPPED => Narrow(1),
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => Narrow(memory.context.is_some().into()),
         CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
-        | CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE => Flag(false),
+        | CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE => Narrow(0),
         _ => return None,
     })
 }
@@ -52,7 +49,6 @@ unsafe fn store(value: Value, to: *mut c_void) -> Result {
         match value {
             Value::Wide(value) => *required(to.cast())? = value,
             Value::Narrow(value) => *required(to.cast())? = value,
-            Value::Flag(value) => *required(to.cast())? = u8::from(value),
         }
     }
     Ok(())

@@ -9,7 +9,7 @@ use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 use ulms_core::arena::Arena;
 use ulms_core::paging::{Pager, Touch, page_bytes_for};
-use ulms_settings::Amount;
+use ulms_settings::{Amount, Size};
 
 use super::moves::{Backing, Mapped};
 use super::stock::{self, Stock};
@@ -17,8 +17,11 @@ use crate::driver::{self, Context, Result, device_attribute, output};
 use crate::runtime::{counters, settings};
 
 const MIB: u64 = 1 << 20;
-/// Addresses for each device. PyTorch's expandable segments reserve more than the card for each stream.
-const MOST_ADDRESSES: u64 = 4 << 40;
+/// Addresses for all devices. PyTorch's expandable segments reserve more than the card for each stream.
+const MOST_ADDRESSES: u64 = 8 << 40;
+/// Left to itself the driver puts a reservation this large near 1 TiB, where a pair of small integers
+/// looks like an address. Here the upper half of an address is an unlikely number, and Linux maps nothing.
+const PREFERRED_START: u64 = 0x6701 << 32;
 /// What we make do with where the address space is limited.
 const LEAST_ADDRESSES: u64 = 16 << 30;
 /// No page is larger.
@@ -64,12 +67,12 @@ fn addresses_of(ordinal: CUdevice) -> Result<Range<u64>> {
 fn reserve() -> Result<Reservation> {
     // SAFETY: `output` supplies the only pointer.
     let count = output(|count| unsafe { cuDeviceGetCount(count) })? as u64;
-    let mut share = MOST_ADDRESSES;
+    let mut share = MOST_ADDRESSES / count.next_power_of_two();
     loop {
         let bytes = (count * share) as usize;
         // SAFETY: `output` supplies the only pointer.
         match output(|start| unsafe {
-            cuMemAddressReserve(start, bytes, ARENA_ALIGNMENT as usize, 0, 0)
+            cuMemAddressReserve(start, bytes, ARENA_ALIGNMENT as usize, PREFERRED_START, 0)
         }) {
             Ok(start) => {
                 return Ok(Reservation {
@@ -141,6 +144,13 @@ impl Device {
         let aliases = addresses.end - (addresses.end - addresses.start) / 4;
         let stock = Stock::new(ordinal, page_bytes, aliases..addresses.end)
             .map_err(|_| "the driver cannot map host memory into it")?;
+        log!(
+            Info,
+            "GPU {ordinal}: a budget of {}, in pages of {}, from {:#x}",
+            Size(budget),
+            Size(page_bytes),
+            addresses.start
+        );
         counters().budget_bytes.fetch_add(budget, Relaxed);
         Ok(Self {
             page_bytes,
@@ -204,7 +214,7 @@ impl Device {
         log!(
             Info,
             "out of memory: the host limit of {} is used up",
-            ulms_settings::Size(*HOST_LIMIT)
+            Size(*HOST_LIMIT)
         );
         Err(CUDA_ERROR_OUT_OF_MEMORY)
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::gate::Pass;
@@ -100,6 +101,7 @@ impl Locked {
                 .for_each(|transfer| self.note_transfer(transfer));
         } else if reach.is_anywhere || reach.has_table() {
             counters().hidden_pointer_launches.fetch_add(1, Relaxed);
+            log!(Debug, "{} {}", work.name(), reach);
         }
         if let Some(shared) = habits.filter(|_| !cfg!(feature = "unprotected")) {
             let mut habits = runtime::lock(shared);
@@ -110,7 +112,9 @@ impl Locked {
                 .filter(|operand| operand.place != Place::Paged { is_dropped: true });
             if habits.must_watch(live.map(|operand| (operand.position, operand.is_table))) {
                 drop(habits);
+                let began = Instant::now();
                 self.watch(lane, &reach, shared, &claims);
+                log!(Debug, "watched {} for {:?}", work.name(), began.elapsed());
                 return Ok(());
             }
         }
@@ -139,6 +143,12 @@ impl Locked {
             {
                 break;
             }
+            log!(
+                Debug,
+                "read {} tables for {}",
+                reach.unread.len(),
+                work.name()
+            );
             reach = self.reach(work, context);
         }
         reach.is_anywhere |= !reach.unread.is_empty();

@@ -1,5 +1,6 @@
 //! The blocks that a piece of work can reach: those that it names, and those that they point to.
 
+use std::fmt;
 use std::ops::Range;
 
 use rustc_hash::FxHashSet;
@@ -91,6 +92,35 @@ impl Reach {
             .filter(|operand| seen.insert(operand.range.clone()))
             .cloned()
             .collect();
+    }
+}
+
+impl fmt::Display for Reach {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_anywhere {
+            return write!(formatter, "may reach anything");
+        }
+        write!(formatter, "reaches")?;
+        self.operands.iter().try_for_each(
+            |Operand {
+                 range,
+                 place,
+                 position,
+                 is_table,
+                 ..
+             }| {
+                let notes = [
+                    (*position == INDIRECT, ",indirect"),
+                    (*is_table, ",table"),
+                    (*place == Place::Paged { is_dropped: true }, ",dropped"),
+                ];
+                write!(formatter, " {:x}+{}", range.start, range.end - range.start)?;
+                notes
+                    .iter()
+                    .filter(|(applies, _)| *applies)
+                    .try_for_each(|(_, note)| formatter.write_str(note))
+            },
+        )
     }
 }
 
