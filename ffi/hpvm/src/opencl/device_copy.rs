@@ -1,5 +1,6 @@
 //! A tracked object's data while it is on the device.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::ptr;
 
@@ -42,7 +43,9 @@ impl DeviceCopy {
     ) -> Result<Self> {
         let length = wanted.length;
         let missing = shorter.map_or(0, |shorter| shorter.length)..length;
+        let failure = Cell::new("Failure to allocate memory on device");
         let fill = |memory: &Memory| {
+            failure.set("Failure to copy memory to device");
             if let Some(shorter) = shorter {
                 shorter.copy_to(memory)?;
             }
@@ -58,7 +61,7 @@ impl DeviceCopy {
             unsafe { transfer::copy(device, Direction::ToDevice, host, buffer, missing.clone()) }
         };
         let memory = COPY.time(|| Memory::filled(device, length, fill));
-        let memory = memory.or_fail("Failure to allocate memory on device")?;
+        let memory = memory.or_fail(failure.get())?;
         Ok(Self { memory, length })
     }
 
