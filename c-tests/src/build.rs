@@ -34,7 +34,8 @@ fn make_once(output: &Path, make: impl FnOnce()) {
 fn run(command: &mut Command) {
     let output = command.output().expect("the build tool starts");
     let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{command:?} failed:\n{errors}");
+    let arguments: Vec<_> = command.get_args().collect();
+    assert!(output.status.success(), "{arguments:?} failed:\n{errors}");
 }
 
 /// Builds `package` with the running program's profile and returns the path of its `file`,
@@ -96,7 +97,9 @@ impl CProgram {
     /// Links a shared library, and has the program look for it in the same place.
     pub fn link(self, library: &Path) -> Self {
         let directory = library.parent().expect("a library is in a directory");
-        self.arg(library)
+        // Sources may be added after it.
+        self.arg("-Wl,--no-as-needed")
+            .arg(library)
             .arg(format!("-Wl,-rpath,{}", directory.display()))
     }
 

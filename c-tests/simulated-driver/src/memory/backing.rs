@@ -143,6 +143,8 @@ impl Backing {
         )?;
         let view = Span::anywhere(0, size, PROT_READ | PROT_WRITE)?;
         if let Some(meter) = meter {
+            // SAFETY: only advice, on the new view. It saves most of a test's page faults.
+            unsafe { libc::madvise(view.start as _, size as usize, libc::MADV_HUGEPAGE) };
             meter.used.set(meter.used.get() + size);
             meter.peak.set(meter.peak.get().max(meter.used.get()));
         }

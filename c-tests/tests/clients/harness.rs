@@ -1,0 +1,85 @@
+//! Building the client, and the runs and checks that the tests share.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use ulms_c_tests::{CProgram, Finished, Run, cuda_program, repository};
+
+pub const MIB: u64 = 1 << 20;
+/// What `client.h` sizes the cases for.
+pub const BUDGET: u64 = 32 * MIB;
+
+struct Built {
+    client: PathBuf,
+    c10: PathBuf,
+    c10_cuda: PathBuf,
+}
+
+static BUILT: LazyLock<Built> = LazyLock::new(|| {
+    let clients = repository().join("c-tests/clients");
+    let cases = fs::read_dir(clients.join("cases")).unwrap().map(|entry| entry.unwrap().path());
+    let sources = cases.chain(["gpu.c", "tensor.c"].map(|name| clients.join(name)));
+    let c10 = library("c10").arg("-Wl,-soname,libc10.so").build();
+    Built {
+        client: sources.fold(cuda_program("clients/main.c").arg("-ftree-vectorize"), CProgram::arg).build(),
+        c10_cuda: library("c10_cuda").link(&c10).build(),
+        c10,
+    }
+});
+
+pub fn library(name: &str) -> CProgram {
+    CProgram::new(format!("clients/libraries/{name}.c")).shared()
+}
+
+/// Without ulms. Work takes long enough for the host to run ahead of it.
+pub fn plain(case: &str) -> Run {
+    Run::new(&BUILT.client, &[case])
+        .env("STAND_IN_C10", &BUILT.c10)
+        .env("STAND_IN_C10_CUDA", &BUILT.c10_cuda)
+        .env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+        .driver("DEVICES", "2")
+        .driver("KERNEL_US", "100")
+        .driver("COPY_US", "200")
+}
+
+/// Under ulms, which is to print nothing but errors.
+pub fn paged(case: &str) -> Run {
+    plain(case).preloaded().env("ULMS_LOG_LEVEL", "error").env("ULMS_GPU_MEMORY", BUDGET.to_string()).env("ULMS_HOST_MEMORY", "1GiB")
+}
+
+pub struct Case {
+    pub name: String,
+    traits: Vec<String>,
+}
+
+impl Case {
+    pub fn is(&self, wanted: &str) -> bool {
+        self.traits.iter().any(|own| own == wanted)
+    }
+}
+
+/// The cases that need no test of their own.
+pub fn ordinary_cases() -> Vec<Case> {
+    let case = |line: &str| {
+        let mut words = line.split_whitespace().map(String::from);
+        Case { name: words.next().unwrap(), traits: words.collect() }
+    };
+    plain("--list").succeed().stdout.lines().map(case).filter(|case| !case.is("special")).collect()
+}
+
+/// What must hold of every run under ulms that frees what it allocated.
+pub fn assert_tidy(run: &Finished) {
+    let peak = run.counter("peak_device_bytes");
+    assert!(peak <= BUDGET, "the device held {peak} bytes in {run}");
+    assert_eq!(run.stat("allocated_bytes"), 0, "a leak in {run}");
+    assert_eq!(run.counter("cuMemAllocManaged"), 0, "{run}");
+}
+
+/// Checks every item, so that one failure does not hide the others.
+pub fn check_all<T>(items: impl IntoIterator<Item = T>, check: impl Fn(&T)) {
+    let passes = |item: T| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&item))).is_ok();
+    let outcomes: Vec<_> = items.into_iter().map(passes).collect();
+    let failures = outcomes.iter().filter(|&&passed| !passed).count();
+    assert!(failures == 0 && !outcomes.is_empty(), "{failures} of {} failed", outcomes.len());
+}

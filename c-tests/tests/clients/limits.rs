@@ -1,0 +1,59 @@
+//! How much is moved, pinned and promised, and what happens when memory runs out.
+
+use crate::harness::{BUDGET, MIB, assert_tidy, check_all, paged, plain};
+
+#[test]
+fn a_job_that_fits_pins_and_moves_nothing() {
+    let run = paged("launch/costs_nothing_while_the_job_fits").succeed();
+    assert_eq!(run.counter("peak_host_bytes"), 0);
+    assert_eq!((run.stat("bytes_in"), run.stat("bytes_out")), (0, 0));
+    assert_eq!(run.stat("launches"), 220);
+}
+
+#[test]
+fn dead_tensors_are_never_copied() {
+    check_all(["lifetime/dead_by_pytorch_report", "lifetime/dead_by_hook"], |case| {
+        plain(case).succeed();
+        let run = paged(case).succeed();
+        assert_tidy(&run);
+        assert_eq!((run.stat("bytes_in"), run.stat("bytes_out")), (0, 0), "{run}");
+    });
+}
+
+#[test]
+fn taking_all_free_memory_does_not_page() {
+    let run = paged("query/free_memory_is_within_the_budget").succeed();
+    assert_tidy(&run);
+    assert_eq!(run.stat("bytes_out"), 0, "{run}");
+}
+
+#[test]
+fn a_job_larger_than_the_card_needs_ulms_and_no_settings() {
+    let small_card = || plain("launch/operands_larger_than_the_budget").driver("MEMORY", "48MiB");
+    let run = small_card().finish();
+    assert!(run.stderr.contains("status 2, not 0"), "{run}");
+    assert!(small_card().preloaded().succeed().stat("bytes_out") > 0);
+}
+
+#[test]
+fn an_allocation_past_the_host_limit_fails_and_loses_nothing() {
+    let limit = 64 * MIB;
+    let run = paged("allocator/running_out").env("ULMS_HOST_MEMORY", limit.to_string()).succeed();
+    assert_tidy(&run);
+    // The limit is on paged data. The search for addresses pins a little more.
+    assert!(run.counter("peak_host_bytes") < limit + MIB, "{run}");
+    let line = run.stdout.lines().find_map(|line| line.strip_prefix("allocated "));
+    let allocated: u64 = line.unwrap().parse().unwrap();
+    assert!(allocated > BUDGET && allocated <= BUDGET + limit, "{run}");
+}
+
+#[test]
+fn an_allocation_fails_when_the_system_will_pin_no_more() {
+    assert_tidy(&paged("allocator/running_out").driver("HOST_MEMORY", "64MiB").succeed());
+}
+
+#[test]
+fn a_card_with_less_than_the_budget_still_runs_the_job() {
+    let run = paged("lookup/linked").driver("MEMORY", "24MiB").succeed();
+    assert!(run.stat("bytes_out") > 0);
+}

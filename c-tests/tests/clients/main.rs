@@ -1,0 +1,8 @@
+//! The C clients in `c-tests/clients`, on the simulated driver, with and without the preload library.
+
+mod driver;
+mod faults;
+mod harness;
+mod limits;
+mod process;
+mod topics;
