@@ -97,6 +97,7 @@ CASE(lifetime, dropped_while_another_stream_uses_it, "pages") {
 CASE(lifetime, workspace_dropped_before_its_launch, "pages") {
     report_like_pytorch();
     Tensor segment = tensor(2 * PIECE), output = filled(PIECE);
+    crowd_out(gpu->stream);
     for (int round = 0; round < 2; round++) {
         Tensor workspace = carve(segment, round * PIECE, PIECE);
         drop(workspace);

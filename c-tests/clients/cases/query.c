@@ -53,6 +53,8 @@ CASE(query, other_pointers, "") {
     FINISH(gone);
     EXPECT(CUDA_ERROR_INVALID_VALUE, cuMemFree_v2(gone.address));
     EXPECT(CUDA_ERROR_INVALID_VALUE, cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, gone.address));
+    CHECK(cuPointerGetAttributes(1, &(int){CU_POINTER_ATTRIBUTE_MEMORY_TYPE}, (void *[]){&type}, gone.address));
+    REQUIRE(type == 0);
     EXPECT(CUDA_ERROR_INVALID_VALUE, cuMemAlloc_v2(NULL, PIECE));
 }
 

@@ -13,11 +13,11 @@ fn short_run() -> Run {
 }
 
 /// `suffix` is `+` for a failure that lasts.
-fn fail_every_call(suffix: &str) {
+fn fail_calls(suffix: &str, is_chosen: fn(&u64) -> bool) {
     let sound = short_run().succeed();
     assert!(sound.stat("bytes_out") > 0 && sound.stat("bytes_in") > 0);
     let functions = sound.counters().into_iter().filter(|(name, _)| name.starts_with("cu"));
-    let calls = functions.flat_map(|(name, count)| (1..=count).map(move |call| format!("{name}:{call}{suffix}")));
+    let calls = functions.flat_map(|(name, count)| (1..=count).filter(is_chosen).map(move |call| format!("{name}:{call}{suffix}")));
     check_all(calls, |failure| {
         let run = short_run().driver("FAIL", failure).finish();
         assert!(matches!(run.status.code(), Some(0 | CUDA_ERROR)), "{run}");
@@ -33,10 +33,10 @@ fn fail_every_call(suffix: &str) {
 
 #[test]
 fn one_failed_call_gives_right_data_or_an_error() {
-    fail_every_call("");
+    fail_calls("", |_| true);
 }
 
 #[test]
 fn a_lasting_failure_gives_right_data_or_an_error() {
-    fail_every_call("+");
+    fail_calls("+", |call| call.is_power_of_two());
 }

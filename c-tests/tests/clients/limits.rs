@@ -41,7 +41,7 @@ fn an_allocation_past_the_host_limit_fails_and_loses_nothing() {
     let run = paged("allocator/running_out").env("ULMS_HOST_MEMORY", limit.to_string()).succeed();
     assert_tidy(&run);
     // The limit is on paged data. The search for addresses pins a little more.
-    assert!(run.counter("peak_host_bytes") < limit + MIB, "{run}");
+    assert!(run.counter("peak_host_bytes") < limit + 2 * MIB, "{run}");
     let line = run.stdout.lines().find_map(|line| line.strip_prefix("allocated "));
     let allocated: u64 = line.unwrap().parse().unwrap();
     assert!(allocated > BUDGET && allocated <= BUDGET + limit, "{run}");

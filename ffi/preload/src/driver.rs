@@ -55,9 +55,18 @@ impl Context {
         // SAFETY: the driver checks the handle.
         unsafe { cuCtxPushCurrent_v2(self.0) }.check()?;
         let result = body();
+        // The body has run, so its result stands whatever this call says.
         // SAFETY: `output` supplies the only pointer.
-        output(|popped| unsafe { cuCtxPopCurrent_v2(popped) })?;
+        let _ = output(|popped| unsafe { cuCtxPopCurrent_v2(popped) });
         result
+    }
+
+    /// Returns only when `stream` can touch no more memory, for use after a failure.
+    pub fn wait_out(self, stream: Stream) {
+        if self.within(|| stream.synchronize()).is_err() {
+            // If this fails too the context is broken, and runs nothing more.
+            let _ = self.synchronize();
+        }
     }
 
     pub fn device(self) -> Result<CUdevice> {
@@ -142,6 +151,11 @@ impl Event {
             CUDA_ERROR_NOT_READY => Ok(false),
             status => status.check().map(|()| true),
         }
+    }
+
+    pub fn wait(self) -> Result {
+        // SAFETY: the driver checks the handle.
+        unsafe { cuEventSynchronize(self.0) }.check()
     }
 
     pub fn destroy(self) {

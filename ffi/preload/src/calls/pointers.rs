@@ -54,6 +54,11 @@ unsafe fn store(value: Value, to: *mut c_void) -> Result {
     Ok(())
 }
 
+/// Freed memory of ours may still be mapped, which the driver would report.
+fn forward_unless_freed(call: &Call<impl Real>, address: u64, error: CUresult) -> Result {
+    if paged::is_vacant(address) { Err(error) } else { call.forward() }
+}
+
 pub unsafe fn attribute(
     call: &Call<impl Real>,
     to: *mut c_void,
@@ -66,7 +71,7 @@ pub unsafe fn attribute(
         Value::Wide(address)
     } else {
         let Some(memory) = paged::describe(address) else {
-            return call.forward();
+            return forward_unless_freed(call, address, CUDA_ERROR_INVALID_VALUE);
         };
         value_of(attribute, address, &memory).ok_or(CUDA_ERROR_INVALID_VALUE)?
     };
@@ -81,6 +86,10 @@ pub unsafe fn attributes(
     outputs: *const *mut c_void,
     address: u64,
 ) -> Result {
+    if paged::is_vacant(address) {
+        // SAFETY: the program's own arrays. The null pointer gets the answers for no memory.
+        return unsafe { cuPointerGetAttributes(count, attributes.cast_mut(), outputs.cast_mut(), 0) }.check();
+    }
     // The driver checks the call, and gives each output its default at its true width.
     call.forward()?;
     let Some(memory) = paged::describe(address) else {
@@ -108,12 +117,7 @@ pub unsafe fn address_range(
     address: u64,
 ) -> Result {
     let Some(Description { range, .. }) = paged::describe(address) else {
-        // Freed memory of ours may still be mapped, which the driver would report.
-        return if paged::is_vacant(address) {
-            Err(CUDA_ERROR_NOT_FOUND)
-        } else {
-            call.forward()
-        };
+        return forward_unless_freed(call, address, CUDA_ERROR_NOT_FOUND);
     };
     // SAFETY: each output is null or a place for the result.
     unsafe {

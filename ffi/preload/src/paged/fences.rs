@@ -84,9 +84,8 @@ impl Fence {
                 .inspect_err(|_| event.destroy())
         };
         self.event = event.ok().filter(|&event| record(event).is_ok());
-        if self.event.is_none() && context.within(|| stream.synchronize()).is_err() {
-            // If this fails too the context is broken, and runs nothing more.
-            let _ = context.synchronize();
+        if self.event.is_none() {
+            context.wait_out(stream);
         }
     }
 }

@@ -86,7 +86,7 @@ impl Scanner {
             Ok(())
         });
         // What was queued before the failure must not outlive the caller's hold on the ranges.
-        searched.inspect_err(|_| _ = self.stream.synchronize())
+        searched.inspect_err(|_| self.context.wait_out(self.stream))
     }
 
     /// Returns the chunks that hold addresses.

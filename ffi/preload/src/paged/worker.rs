@@ -19,7 +19,7 @@ const RING_CAPACITY: usize = 1024;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 const IDLE_PAUSE: Duration = Duration::from_secs(3600);
-/// An event that cannot be asked this many times in a row is in a broken context, which runs nothing.
+/// An event that cannot be asked this many times in a row is waited for instead.
 const QUERIES_TO_TRY: usize = 4;
 
 /// `None` only wakes the worker.
@@ -133,9 +133,10 @@ fn run() {
     }
 }
 
+/// An error means a broken context, which runs nothing more.
 fn has_passed(context: Context, event: Event) -> Result<bool> {
     let query = || context.within(|| event.has_passed());
-    (1..QUERIES_TO_TRY).fold(query(), |answer, _| answer.or_else(|_| query()))
+    (1..QUERIES_TO_TRY).fold(query(), |answer, _| answer.or_else(|_| query())).or_else(|_| event.wait().map(|()| true))
 }
 
 impl Worker {
@@ -291,8 +292,8 @@ impl Worker {
             .and_then(|()| event.record(link.stream))
             .inspect_err(|_| {
                 link.spare_events.push(event);
-                // Part of the copy may be queued. If this fails too the context runs nothing more.
-                let _ = link.stream.synchronize();
+                // Part of the copy may be queued.
+                link.context.wait_out(link.stream);
             })?;
         Ok((index, event))
     }
