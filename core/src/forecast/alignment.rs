@@ -18,6 +18,13 @@ const VOTERS: usize = 8;
 /// How many earlier uses of each are candidates for relocation.
 const CANDIDATES_PER_BLOCK: usize = 96;
 
+/// A block that was idle for this long is a *landmark*: its use says where the program is.
+const LANDMARK_IDLENESS: u64 = 32;
+/// The cursor is lost after missing this many landmarks in a row, or when it disagrees with this
+/// many of the last 16 operations. Less is noise.
+const LOST_LANDMARKS: u64 = 2;
+const LOST_DISAGREEMENTS: u64 = 12;
+
 /// Scores for a pair of operations.
 const ALIKE: i64 = 1;
 const OTHER_KERNEL: i64 = -2;
@@ -26,6 +33,8 @@ const OTHER_BLOCKS: i64 = -6;
 const GIVE_UP: i64 = 24;
 /// What a new position must gain over the present one.
 const MARGIN: i64 = 3;
+/// What it must gain over a more recent candidate.
+const RECENCY: i64 = 8;
 /// Comparisons that relocation earns with each operation, and the most that it can save up.
 const CREDIT_PER_OPERATION: i64 = 24;
 const MOST_CREDIT: i64 = 1 << 17;
@@ -37,6 +46,8 @@ pub(super) struct Alignment {
     cursor: Option<Position>,
     /// A bit for each recent operation that disagreed with its counterpart; bit 0 is the latest.
     disagreements: u32,
+    /// Operations in a row whose landmarks their counterparts lacked.
+    missed_landmarks: u64,
     credit: i64,
     /// Decaying sums of the sizes of new blocks, and of their twins.
     new_bytes: f64,
@@ -69,7 +80,14 @@ impl Alignment {
             let agrees = followed.is_some_and(|then| compare(history, at, then) == ALIKE);
             self.disagreements = self.disagreements << 1 | u32::from(!agrees);
             self.credit = (self.credit + CREDIT_PER_OPERATION).min(MOST_CREDIT);
-            if !agrees && self.disagreements.count_ones() >= 2 && self.credit > 0 {
+            match check_landmarks(history, at, followed) {
+                Some(true) => self.missed_landmarks = 0,
+                Some(false) => self.missed_landmarks += 1,
+                None => {}
+            }
+            let is_lost = self.missed_landmarks >= LOST_LANDMARKS
+                || u64::from((self.disagreements as u16).count_ones()) >= LOST_DISAGREEMENTS;
+            if !agrees && (is_lost || self.cursor.is_none()) && self.credit > 0 {
                 self.relocate(history, at);
             }
         }
@@ -126,7 +144,7 @@ impl Alignment {
         let mut best = (present + MARGIN - 1, 0, None);
         for &then in &self.candidates {
             let (score, length) = common_past(history, at, then, &mut self.credit);
-            if score > best.0 {
+            if score > best.0 + best.2.map_or(0, |_| RECENCY) {
                 best = (score, length, Some(then));
             }
             if self.credit < -MOST_CREDIT {
@@ -135,6 +153,7 @@ impl Alignment {
         }
         if let (_, length, Some(then)) = best {
             (self.cursor, self.disagreements) = (Some(then), 0);
+            self.missed_landmarks = 0;
             for back in (0..length.min(at - then)).rev() {
                 self.pair(history, at - back, Some(then - back));
             }
@@ -232,16 +251,29 @@ impl Evidence {
     }
 }
 
+/// Whether the operation at `then` uses the same block as use `id`.
+fn shares_block(history: &History, id: UseId, then: Position) -> bool {
+    let mut others = history.uses_of(then).take(2 * VOTERS);
+    others.any(|other| history[other].is_same_block(&history[id]))
+}
+
+/// Whether the counterpart of `at` shares one of its landmarks, if it has any that are old enough.
+fn check_landmarks(history: &History, at: Position, then: Option<Position>) -> Option<bool> {
+    let is_landmark = |&id: &UseId| {
+        history
+            .previous(id)
+            .is_some_and(|previous| at - history[previous].at >= LANDMARK_IDLENESS)
+            && then.is_none_or(|then| history[id].born() < then)
+    };
+    let landmarks = history.uses_of(at).take(VOTERS).filter(is_landmark);
+    landmarks
+        .map(|id| then.is_some_and(|then| shares_block(history, id, then)))
+        .max()
+}
+
 /// Scores two operations as counterparts. A block older than both should be used by both.
 fn compare(history: &History, at: Position, then: Position) -> i64 {
-    let others = history.uses_of(then);
-    let is_missing = |id: UseId| {
-        history[id].born() < then
-            && !others
-                .clone()
-                .take(2 * VOTERS)
-                .any(|other| history[other].is_same_block(&history[id]))
-    };
+    let is_missing = |id: UseId| history[id].born() < then && !shares_block(history, id, then);
     if history.kind(at) != history.kind(then) {
         OTHER_KERNEL
     } else if history.uses_of(at).take(VOTERS).any(is_missing) {

@@ -1,8 +1,11 @@
 //! The recent operations, with the uses of each block linked in a chain.
 
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::{BTreeSet, VecDeque};
 use core::iter::successors;
 use core::ops::{Index, Range};
+
+use hashbrown::HashMap;
+use rustc_hash::FxBuildHasher;
 
 /// Enough for a step of a large model with a dozen accumulated batches.
 const OPERATIONS: usize = 1 << 16;
@@ -62,7 +65,9 @@ pub(super) struct History {
     uses: VecDeque<Use>,
     forgotten_uses: u64,
     /// The last use of each block, by its bounds. A block leaves when that use is forgotten.
-    blocks: BTreeMap<(u64, u64), UseId>,
+    blocks: HashMap<(u64, u64), UseId, FxBuildHasher>,
+    /// The same bounds in order, which only births and deaths need.
+    bounds: BTreeSet<(u64, u64)>,
 }
 
 impl Index<UseId> for History {
@@ -101,9 +106,9 @@ impl History {
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = (Range<u64>, UseId)> {
-        self.blocks
+        self.bounds
             .iter()
-            .map(|(&(start, end), &last)| (start..end, last))
+            .map(|key| (key.0..key.1, self.blocks[key]))
     }
 
     pub fn previous(&self, id: UseId) -> Option<UseId> {
@@ -152,7 +157,9 @@ impl History {
             }
             let (previous, mut age) = (core::mem::replace(last, id), 0);
             let link = (id - previous) as u32;
-            if link != 0 {
+            if link == 0 {
+                self.bounds.insert((block.start, block.end));
+            } else {
                 let before = self.use_mut(previous);
                 before.next = link;
                 age = u32::try_from(at - before.born()).unwrap_or(u32::MAX);
@@ -174,10 +181,11 @@ impl History {
 
     pub fn end_blocks(&mut self, range: Range<u64>) {
         let next_operation = self.now() + 1;
-        while let Some((&key, &last)) = self.blocks.range((range.start, 0)..).next()
+        while let Some(&key) = self.bounds.range((range.start, 0)..).next()
             && key.0 < range.end
+            && let Some(last) = self.blocks.remove(&key)
         {
-            self.blocks.remove(&key);
+            self.bounds.remove(&key);
             let last = self.use_mut(last);
             last.dies_after = (next_operation - last.at) as u32;
         }
@@ -187,7 +195,9 @@ impl History {
         let count = self.uses_of(self.oldest()).count();
         for used in self.uses.drain(..count) {
             if used.next == 0 && used.dies_after == 0 {
-                self.blocks.remove(&(used.start, used.start + used.bytes));
+                let key = (used.start, used.start + used.bytes);
+                self.blocks.remove(&key);
+                self.bounds.remove(&key);
             }
         }
         self.forgotten_uses += count as u64;

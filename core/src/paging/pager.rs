@@ -203,6 +203,7 @@ impl Pager {
             .iter()
             .filter(|touch| !touch.range.is_empty())
         {
+            self.plan.count_touched(touch.range.end - touch.range.start);
             if touch.dropped {
                 self.lifetimes.revive(&touch.range);
             } else {
@@ -226,7 +227,7 @@ impl Pager {
                 });
             }
         }
-        self.plan.count_touches(entry.pages.len());
+
         self.forecast.record(
             operation.kind,
             operation.touches.iter().map(|touch| touch.range.clone()),

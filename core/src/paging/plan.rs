@@ -17,6 +17,10 @@ use crate::forecast::{Fate, Outlook};
 const PLANS_PER_TURNOVER: usize = 2;
 /// unless that would take more steps than this for each page touched.
 const PLAN_WORK_PER_TOUCH: usize = 32;
+/// A plan with nothing to do lasts this many times longer.
+const QUIET_PLAN_FACTOR: u64 = 4;
+/// It is renewed after this many operations in any case.
+const PLAN_OPERATIONS: u64 = 1024;
 /// The reserve's share of the frames.
 const RESERVE_PER_MILLE: usize = 30;
 
@@ -24,9 +28,9 @@ const RESERVE_PER_MILLE: usize = 30;
 pub(super) struct Plan {
     made_at: u64,
     valid: bool,
-    /// Pages touched since then, and the work that it took.
-    touches: usize,
-    cost: usize,
+    /// Bytes touched since then, and how many make it stale.
+    touched: u64,
+    lasts_for: u64,
     /// Frames kept out of the forecast's reach, so that copies run ahead of the operations.
     reserve: usize,
     /// Pages that could give up their frames, furthest use first, with that distance.
@@ -54,8 +58,8 @@ impl Plan {
         self.outlook.period
     }
 
-    pub fn count_touches(&mut self, pages: usize) {
-        self.touches += pages + 1;
+    pub fn count_touched(&mut self, bytes: u64) {
+        self.touched = self.touched.saturating_add(bytes);
     }
 
     /// The most that live memory is expected to grow between now and a planned distance.
@@ -172,8 +176,8 @@ impl Pager {
     pub(super) fn refresh_plan(&mut self) {
         let plan = &self.plan;
         if !plan.valid
-            || plan.touches
-                > (self.frames / PLANS_PER_TURNOVER).max(plan.cost / PLAN_WORK_PER_TOUCH)
+            || plan.touched > plan.lasts_for
+            || self.clock - plan.made_at > PLAN_OPERATIONS
         {
             self.make_plan();
         }
@@ -205,8 +209,10 @@ impl Pager {
         let inflation = self.assign_fates();
         let page_bytes = self.geometry.page_bytes() as i64;
         let plan = &mut self.plan;
-        (plan.made_at, plan.valid, plan.touches) = (self.clock, true, 0);
-        plan.cost = self.pages.len() + plan.outlook.spans.len() + plan.outlook.blocks.len();
+        (plan.made_at, plan.valid, plan.touched) = (self.clock, true, 0);
+        let work = self.pages.len() + plan.outlook.spans.len() + plan.outlook.blocks.len();
+        plan.lasts_for = (self.frames / PLANS_PER_TURNOVER).max(work / PLAN_WORK_PER_TOUCH) as u64
+            * page_bytes as u64;
         plan.trace_growth(inflation);
 
         plan.victims.clear();
@@ -260,6 +266,10 @@ impl Pager {
             plan.fetches
                 .partition_point(|&(distance, _)| distance < horizon),
         );
+        if plan.reserve == 0 && plan.fetches.is_empty() {
+            // Nothing needs to move, so planning would be most of the cost.
+            plan.lasts_for *= QUIET_PLAN_FACTOR;
+        }
     }
 
     /// An idle page that should give up its frame now, given `room`: the frames that are free or
@@ -269,16 +279,16 @@ impl Pager {
         let shortfall = (-room).max(0) as usize;
         let ahead = self.pages.tally().fetched_ahead.min(self.plan.reserve);
         let unreserved = ((self.plan.reserve - ahead) as isize - room).max(0) as usize;
-        let (mut index, mut busy, mut replanned) = (0, 0, false);
+        let (mut index, mut busy) = (0, 0);
         while index < self.plan.due.max(unreserved) || busy < shortfall {
             let Some(&(_, id)) = self.plan.victims.get(index) else {
                 if busy >= shortfall {
                     break;
-                } else if replanned {
+                } else if self.plan.made_at == self.clock {
                     return self.any_victim();
                 }
                 self.make_plan();
-                (index, busy, replanned) = (0, 0, true);
+                (index, busy) = (0, 0);
                 continue;
             };
             let page = &self.pages[id];
@@ -296,9 +306,9 @@ impl Pager {
         None
     }
 
-    /// The last resort: a page that was fetched ahead.
+    /// The last resort: a page that the plan left out, or that has arrived since.
     fn any_victim(&self) -> Option<PageId> {
-        let is_idle = |page: &Page| page.fetched_ahead && !page.claimed && !self.is_busy(page);
+        let is_idle = |page: &Page| page.is_resident() && !page.claimed && !self.is_busy(page);
         self.pages
             .iter()
             .find(|(_, page)| is_idle(page) && wants_frame(page))

@@ -1,0 +1,162 @@
+//! Short stories about the pager. The fuzz crate checks its safety rules on random programs, and
+//! the tests of `ulms simulate` its speed.
+
+use std::ops::Range;
+
+use ulms_core::paging::{Access, Move, MoveKind, Operation, Pager, Sectors, Ticket, Touch};
+
+const PAGE: u64 = 64 * 16;
+
+fn pages(numbers: Range<u64>) -> Range<u64> {
+    numbers.start * PAGE..numbers.end * PAGE
+}
+
+fn pager(page_count: u64, frames: usize) -> Pager {
+    let mut pager = Pager::new(PAGE);
+    (0..page_count).for_each(|page| pager.add_page(page * PAGE, false));
+    pager.set_capacity(frames, page_count as usize + 2);
+    pager
+}
+
+fn submit(pager: &mut Pager, range: Range<u64>, dropped: bool, access: Access) -> Ticket {
+    pager.submit(Operation {
+        kind: 0,
+        touches: &[Touch { range, dropped }],
+        access,
+    })
+}
+
+fn settle(pager: &mut Pager) -> Vec<Move> {
+    std::iter::from_fn(|| {
+        pager
+            .next_move()
+            .inspect(|order| pager.finish_move(order.page, true))
+    })
+    .collect()
+}
+
+fn finish(pager: &mut Pager, ticket: Ticket) -> Vec<Move> {
+    let moves = settle(pager);
+    assert!(pager.is_ready(ticket));
+    pager.complete(ticket);
+    moves
+}
+
+fn run(pager: &mut Pager, range: Range<u64>) -> Vec<Move> {
+    let ticket = submit(pager, range, false, Access::Listed);
+    finish(pager, ticket)
+}
+
+fn idle(pager: &mut Pager, operations: usize) {
+    (0..operations).for_each(|_| _ = run(pager, 0..0));
+}
+
+/// What is copied when page 0 gives up the only frame.
+fn saved(pager: &mut Pager) -> Sectors {
+    pager.set_capacity(0, 4);
+    let [order] = settle(pager)[..] else {
+        panic!("one move frees one frame")
+    };
+    assert_eq!(
+        order.kind,
+        if order.data.0 == 0 {
+            MoveKind::Discard
+        } else {
+            MoveKind::Evict
+        }
+    );
+    order.data
+}
+
+#[test]
+fn only_touched_sectors_are_copied() {
+    let mut pager = pager(2, 1);
+    run(&mut pager, 20..40);
+    assert_eq!(saved(&mut pager), Sectors(0b110));
+}
+
+#[test]
+fn a_shared_sector_dies_with_its_last_block() {
+    for (freed, left) in [(1, 0b110), (2, 0)] {
+        let mut pager = pager(2, 1);
+        run(&mut pager, 0..48);
+        [0..24, 24..48]
+            .into_iter()
+            .take(freed)
+            .for_each(|block| pager.block_freed(block));
+        assert_eq!(saved(&mut pager), Sectors(left));
+    }
+}
+
+#[test]
+fn grace_ends_after_four_operations_and_another_block_or_after_sixty_four() {
+    for (operations, another_block, is_kept) in [
+        (4, true, true),
+        (5, true, false),
+        (64, false, true),
+        (65, false, false),
+    ] {
+        let mut pager = pager(2, 1);
+        run(&mut pager, pages(0..1));
+        pager.block_dropped(pages(0..1));
+        if another_block {
+            pager.block_created(pages(1..2));
+        }
+        idle(&mut pager, operations);
+        assert_eq!(saved(&mut pager).0 != 0, is_kept, "after {operations}");
+    }
+}
+
+#[test]
+fn a_new_block_outlives_the_dropped_one_beneath_it() {
+    let mut pager = pager(2, 1);
+    run(&mut pager, pages(0..1));
+    pager.block_dropped(pages(0..1));
+    pager.block_created(0..16);
+    let stale = submit(&mut pager, pages(0..1), true, Access::Listed);
+    finish(&mut pager, stale);
+    idle(&mut pager, 100);
+    assert_eq!(saved(&mut pager), Sectors(1));
+}
+
+#[test]
+fn a_ticket_with_its_pages_in_place_overtakes_a_waiting_one() {
+    let mut pager = pager(2, 1);
+    run(&mut pager, pages(0..1));
+    let running = submit(&mut pager, pages(0..1), false, Access::Listed);
+    assert!(pager.is_ready(running));
+    let waiting = submit(&mut pager, pages(1..2), false, Access::Listed);
+    assert_eq!(settle(&mut pager), []);
+    run(&mut pager, pages(0..1));
+    assert!(!pager.is_ready(waiting));
+    pager.expedite(waiting);
+    assert_eq!(
+        finish(&mut pager, waiting),
+        [Move {
+            page: PAGE,
+            kind: MoveKind::MapHost,
+            data: Sectors(0)
+        }]
+    );
+}
+
+#[test]
+fn hidden_pointers_map_the_live_pages_once() {
+    let mut pager = pager(6, 2);
+    pager.block_freed(pages(5..6));
+    for expected_moves in [5, 0] {
+        let ticket = submit(&mut pager, 0..0, false, Access::Anywhere);
+        assert_eq!(finish(&mut pager, ticket).len(), expected_moves);
+    }
+}
+
+#[test]
+fn live_pages_come_back_once_they_have_fitted_for_long() {
+    let mut pager = pager(8, 4);
+    (0..8).for_each(|page| _ = run(&mut pager, pages(page..page + 1)));
+    pager.block_freed(pages(3..8));
+    idle(&mut pager, 100);
+    assert!(!pager.live_pages_resident());
+    idle(&mut pager, 5000);
+    assert!(pager.live_pages_resident());
+}
