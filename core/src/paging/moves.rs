@@ -20,6 +20,8 @@ const SETTLING_OPERATIONS: u64 = 4096;
 pub(super) struct Service {
     ticket: Option<Ticket>,
     current: bool,
+/// The number of fixed pages when it began, which decides how many frames the ticket gets.
+fixed: usize,
     roaming: bool,
     expedited: bool,
     claimed: Vec<PageId>,
@@ -117,7 +119,8 @@ impl Pager {
     fn serve_first_ticket(&mut self) {
         while let Some(&first) = self.tickets.waiting.front() {
             if !self.is_ready(first) {
-                if self.service.ticket != Some(first) || !self.service.current {
+                let service = &self.service;
+if service.ticket != Some(first) || !service.current || service.fixed != self.pages.tally().fixed {
                     self.begin_service(first);
                 }
                 return;
@@ -132,6 +135,7 @@ impl Pager {
             return;
         };
         (service.ticket, service.current) = (Some(ticket), true);
+service.fixed = self.pages.tally().fixed;
         (service.roaming, service.expedited) = (entry.access == Access::Anywhere, entry.expedited);
         for &(id, _) in &entry.pages {
             self.pages.mark(id, |page| page.claimed = true);

@@ -140,7 +140,9 @@ struct Ends {
 pub(super) struct Tally {
     pub frames: usize,
     pub slots: usize,
-    pub fixed_frames: usize,
+    /// Pages that pins keep still, and those of them with frames.
+pub fixed: usize,
+pub fixed_frames: usize,
     /// Frames that moves in flight will free.
     pub leaving: usize,
     pub moves: usize,
@@ -163,7 +165,8 @@ impl Tally {
         add(&mut self.frames, in_frame || page.is_arriving());
         add(&mut self.slots, in_slot || takes_slot);
         add(&mut self.fixed_frames, page.pins > 0 && page.keeps_frame());
-        add(&mut self.leaving, in_frame && page.moving.is_some());
+        add(&mut self.fixed, page.is_fixed());
+add(&mut self.leaving, in_frame && page.moving.is_some());
         add(&mut self.moves, page.moving.is_some());
         add(&mut self.fetches, page.moving == Some(MoveKind::Fetch));
         add(&mut self.evictions, page.moving == Some(MoveKind::Evict));
@@ -235,14 +238,14 @@ impl Pages {
         self.unused_ids.push(id);
     }
 
-    /// Changes a page's place, move or pins, and anything else.
+    /// Changes a page's place, move, pins or seal, and anything else.
     pub fn update(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
         self.tally.count(&self.table[id as usize], -1);
         self.mark(id, change);
         self.tally.count(&self.table[id as usize], 1);
     }
 
-    /// Changes anything but a page's place, move or pins.
+    /// Changes anything but a page's place, move, pins or seal.
     #[inline]
     pub fn mark(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
         let page = &mut self.table[id as usize];

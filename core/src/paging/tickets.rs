@@ -110,10 +110,8 @@ impl Tickets {
             pages.mark(id, |page| {
                 page.waiters -= 1;
                 page.holders += 1;
-                page.sealed |= page.pins > 0;
-                page.data |= sectors;
-                page.bury_doomed();
-            });
+                page.data |= sectors; page.bury_doomed(); });
+if pages[id].pins > 0 { pages.update(id, |page| page.sealed = true); }
         }
         if entry.access == Access::Anywhere {
             self.roaming_holders += 1;
