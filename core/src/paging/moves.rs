@@ -20,8 +20,8 @@ const SETTLING_OPERATIONS: u64 = 4096;
 pub(super) struct Service {
     ticket: Option<Ticket>,
     current: bool,
-/// The number of fixed pages when it began, which decides how many frames the ticket gets.
-fixed: usize,
+    /// The number of fixed pages when it began, which decides how many frames the ticket gets.
+    fixed: usize,
     roaming: bool,
     expedited: bool,
     claimed: Vec<PageId>,
@@ -120,7 +120,10 @@ impl Pager {
         while let Some(&first) = self.tickets.waiting.front() {
             if !self.is_ready(first) {
                 let service = &self.service;
-if service.ticket != Some(first) || !service.current || service.fixed != self.pages.tally().fixed {
+                if service.ticket != Some(first)
+                    || !service.current
+                    || service.fixed != self.pages.tally().fixed
+                {
                     self.begin_service(first);
                 }
                 return;
@@ -135,7 +138,7 @@ if service.ticket != Some(first) || !service.current || service.fixed != self.pa
             return;
         };
         (service.ticket, service.current) = (Some(ticket), true);
-service.fixed = self.pages.tally().fixed;
+        service.fixed = self.pages.tally().fixed;
         (service.roaming, service.expedited) = (entry.access == Access::Anywhere, entry.expedited);
         for &(id, _) in &entry.pages {
             self.pages.mark(id, |page| page.claimed = true);
@@ -234,12 +237,15 @@ service.fixed = self.pages.tally().fixed;
             let page = &self.pages[id];
             if page.is_mapped() || page.is_arriving() || page.moving == Some(MoveKind::MapHost) {
                 self.service.to_map.pop_front();
+            } else if page.moving.is_some() {
+                return None;
             } else {
-                return if page.moving.is_some() {
-                    None
-                } else {
-                    self.map_somehow(id)
-                };
+                let choice = self.map_somehow(id)?;
+                if choice.1 == MoveKind::Back && self.service.frames_wanted() > 0 {
+                    // This page takes a frame that was meant for another.
+                    self.service.invalidate();
+                }
+                return Some(choice);
             }
         }
         None

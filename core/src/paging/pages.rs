@@ -141,8 +141,8 @@ pub(super) struct Tally {
     pub frames: usize,
     pub slots: usize,
     /// Pages that pins keep still, and those of them with frames.
-pub fixed: usize,
-pub fixed_frames: usize,
+    pub fixed: usize,
+    pub fixed_frames: usize,
     /// Frames that moves in flight will free.
     pub leaving: usize,
     pub moves: usize,
@@ -166,7 +166,7 @@ impl Tally {
         add(&mut self.slots, in_slot || takes_slot);
         add(&mut self.fixed_frames, page.pins > 0 && page.keeps_frame());
         add(&mut self.fixed, page.is_fixed());
-add(&mut self.leaving, in_frame && page.moving.is_some());
+        add(&mut self.leaving, in_frame && page.moving.is_some());
         add(&mut self.moves, page.moving.is_some());
         add(&mut self.fetches, page.moving == Some(MoveKind::Fetch));
         add(&mut self.evictions, page.moving == Some(MoveKind::Evict));

@@ -110,8 +110,12 @@ impl Tickets {
             pages.mark(id, |page| {
                 page.waiters -= 1;
                 page.holders += 1;
-                page.data |= sectors; page.bury_doomed(); });
-if pages[id].pins > 0 { pages.update(id, |page| page.sealed = true); }
+                page.data |= sectors;
+                page.bury_doomed();
+            });
+            if pages[id].pins > 0 {
+                pages.update(id, |page| page.sealed = true);
+            }
         }
         if entry.access == Access::Anywhere {
             self.roaming_holders += 1;
