@@ -6,6 +6,7 @@ mod doctor;
 mod gpu;
 mod hpvm;
 mod path;
+mod report;
 mod run;
 mod simulate;
 mod top;
@@ -32,6 +33,7 @@ enum Ulms {
     Top(top::Arguments),
     Hpvm(hpvm::Arguments),
     Simulate(simulate::Arguments),
+    Report(report::Arguments),
     Path(path::Arguments),
     /// Print a script that completes this command in a shell
     #[command(after_help = "Example:\n  source <(ulms completions bash)")]
@@ -50,6 +52,7 @@ fn main() -> ExitCode {
         Ulms::Top(arguments) => top::main(arguments),
         Ulms::Hpvm(arguments) => hpvm::main(arguments),
         Ulms::Simulate(arguments) => simulate::main(arguments),
+        Ulms::Report(arguments) => report::main(arguments),
         Ulms::Path(arguments) => path::main(arguments),
         Ulms::Completions { shell } => completions(shell),
     };

@@ -37,10 +37,10 @@ Examples:
 )]
 pub struct Arguments {
     /// Memory to use on each GPU, or a share of the card [default: what is free, less a reserve]
-    #[arg(long, value_name = "SIZE|N%")]
+    #[arg(long, value_name = "SIZE|N%", allow_hyphen_values = true)]
     gpu_memory: Option<Amount>,
     /// Host memory to page to, for all local ranks together [default: 80% of what is available]
-    #[arg(long, value_name = "SIZE|N%")]
+    #[arg(long, value_name = "SIZE|N%", allow_hyphen_values = true)]
     host_memory: Option<Amount>,
     /// Write statistics as JSON at exit; %p is the process id
     #[arg(long, value_name = "FILE")]

@@ -1,0 +1,80 @@
+//! The `ulms` command, used as a person would use it.
+
+mod libraries;
+mod report;
+mod run;
+mod simulated;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const ULMS: &str = env!("CARGO_BIN_EXE_ulms");
+
+/// The command, with none of the caller's own settings.
+fn ulms(arguments: &[&str]) -> Command {
+    let mut command = Command::new(ULMS);
+    let kept = ["PATH", "HOME", "XDG_CACHE_HOME", "TMPDIR"];
+    command.args(arguments).env_clear().envs(
+        kept.into_iter()
+            .filter_map(|name| Some((name, std::env::var_os(name)?))),
+    );
+    command
+}
+
+/// Standard output, without its last line end.
+#[track_caller]
+fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8(output.stdout)
+        .unwrap()
+        .trim_end()
+        .to_owned()
+}
+
+/// Checks that the command did nothing but name `cause`.
+#[track_caller]
+fn refuse(command: &mut Command, cause: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        matches!(output.status.code(), Some(1 | 2)) && output.stdout.is_empty(),
+        "{output:?}"
+    );
+    assert!(message.contains(cause), "{message}");
+}
+
+fn json(text: &str) -> serde_json::Value {
+    serde_json::from_str(text).unwrap()
+}
+
+fn simulated_driver() -> PathBuf {
+    Path::new(&succeed(&mut ulms(&["path", "include"]))).with_file_name("simulated")
+}
+
+#[test]
+fn every_subcommand_has_an_example_and_is_completed() {
+    let completions = succeed(&mut ulms(&["completions", "bash"]));
+    for name in [
+        "run",
+        "demo",
+        "doctor",
+        "top",
+        "hpvm",
+        "simulate",
+        "report",
+        "path",
+        "completions",
+    ] {
+        assert!(
+            succeed(&mut ulms(&[name, "--help"])).contains("Example"),
+            "{name}"
+        );
+        assert!(completions.contains(&format!("ulms,{name})")), "{name}");
+    }
+    succeed(Command::new("bash").args(["-n", "-c", &completions]));
+}

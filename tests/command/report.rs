@@ -1,0 +1,150 @@
+//! `ulms report`.
+
+use std::fmt::Write;
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::{json, refuse, succeed, ulms};
+
+const MARKUP: &str =
+    "</code><script>document.title = \"changed\"</script><img src=x> & {{ 7 * 7 }}";
+
+/// Four steps over 32 blocks of 32 MiB, in `job.trace`.
+fn recorded(kernel_nanoseconds: u64) -> TempDir {
+    let address = |block: u64| 0x7f00_0000_0000 + (block << 25);
+    let mut trace = format!("ulms-trace 1\nname 0 _Z5scaleIfEvPT_\nname 1 {MARKUP}\n");
+    for block in 0..32 {
+        writeln!(trace, "alloc {:x} {}", address(block), 1 << 25).unwrap();
+    }
+    for _ in 0..4 {
+        trace += "step\n";
+        for block in 0..32 {
+            writeln!(
+                trace,
+                "launch {} 0 {kernel_nanoseconds} {:x}",
+                block % 2,
+                address(block)
+            )
+            .unwrap();
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("job.trace"), trace + "step\n").unwrap();
+    folder
+}
+
+fn report(folder: &TempDir, options: &[&str]) -> Command {
+    let mut command = ulms(&["report", "job.trace"]);
+    command.args(options).current_dir(folder);
+    command
+}
+
+#[test]
+fn slow_kernels_hide_copies_and_earn_a_smaller_budget() {
+    let [quick, slow] = [10_000, 20_000_000]
+        .map(|nanoseconds| json(&succeed(&mut report(&recorded(nanoseconds), &["--json"]))));
+    assert_eq!(quick["peak_allocated_bytes"], 1 << 30);
+    assert_eq!(quick["suggested_gpu_memory"], 1 << 30);
+    assert!(
+        slow["suggested_gpu_memory"].as_u64() <= Some(1 << 29),
+        "{slow}"
+    );
+}
+
+#[test]
+fn names_are_demangled_and_stay_text() {
+    let folder = recorded(100_000);
+    succeed(&mut report(
+        &folder,
+        &["--perfetto", "--gpu-memory", "300M"],
+    ));
+    let page = fs::read_to_string(folder.path().join("report.html")).unwrap();
+    assert!(
+        page.contains("void scale&lt;float&gt;(float*)") && page.contains("The run at 300 MiB")
+    );
+    assert!(page.contains("{{ 7 * 7 }}") && !page.contains("<script") && !page.contains("<img"));
+
+    let timeline = json(&fs::read_to_string(folder.path().join("timeline.json")).unwrap());
+    let named = |name: &str| {
+        timeline["traceEvents"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|event| event["name"] == name)
+            .count()
+    };
+    assert_eq!((named(MARKUP), named("step")), (64, 5));
+    assert!(named("in") > 0 && named("out") > 0 && named("stall") > 0);
+}
+
+#[test]
+fn bad_files_are_refused_and_the_trace_is_kept() {
+    let folder = recorded(1000);
+    let trace = folder.path().join("job.trace");
+    let before = fs::read(&trace).unwrap();
+    refuse(
+        &mut report(&folder, &["-o", "./job.trace"]),
+        "the trace itself",
+    );
+    refuse(
+        &mut report(&folder, &["--perfetto", "job.trace"]),
+        "the trace itself",
+    );
+    refuse(
+        &mut report(&folder, &["--perfetto", "report.html"]),
+        "different files",
+    );
+    refuse(
+        &mut report(&folder, &["-o", "missing/report.html"]),
+        "missing/report.html",
+    );
+    assert_eq!(fs::read(&trace).unwrap(), before);
+    fs::write(&trace, "ulms-trace 1\n").unwrap();
+    refuse(&mut report(&folder, &[]), "no GPU work");
+}
+
+#[test]
+#[ignore = "needs Chromium; scripts/test runs it"]
+fn a_browser_shows_the_page() {
+    let folder = recorded(100_000);
+    succeed(&mut report(&folder, &[]));
+    let mut browser = Command::new("timeout");
+    browser
+        .args([
+            "120",
+            "chromium",
+            "--headless",
+            "--dump-dom",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+        ])
+        .args([
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+        ])
+        .args(
+            rustix::process::geteuid()
+                .is_root()
+                .then_some("--no-sandbox"),
+        )
+        .arg(format!(
+            "--user-data-dir={}/profile",
+            folder.path().display()
+        ))
+        .arg(folder.path().join("report.html"));
+    let document = succeed(&mut browser);
+    assert!(document.contains("<title>job.trace: ulms report</title>"));
+    assert!(
+        document.contains(
+            &MARKUP
+                .replace('&', "&amp;")
+                .replace('<', "&lt;")
+                .replace('>', "&gt;")
+        )
+    );
+    assert_eq!(document.matches("<svg").count(), 4);
+}

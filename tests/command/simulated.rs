@@ -1,0 +1,134 @@
+//! The subcommands that meet a CUDA driver, on the simulated one.
+
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use crate::{ULMS, json, simulated_driver, succeed, ulms};
+
+/// The demo's workload as a user's program, three times over its budget.
+fn paged_job(options: &[&str]) -> Command {
+    let mut command = ulms(&["run", "--gpu-memory", "64MiB"]);
+    command
+        .args(options)
+        .args([ULMS, "demo", "--workload", "4194304"])
+        .env("LD_LIBRARY_PATH", simulated_driver());
+    command
+}
+
+#[test]
+fn the_demo_pages_whatever_engine_the_environment_names() {
+    let printed = succeed(ulms(&["demo", "--simulated"]).env("ULMS_ENGINE", "unified"));
+    assert!(
+        printed.starts_with("Using the simulated CUDA driver")
+            && printed.ends_with("The demo passed."),
+        "{printed}"
+    );
+}
+
+#[test]
+fn the_demo_fails_when_nothing_was_paged() {
+    let output = ulms(&["demo", "--simulated"])
+        .env("SIMULATED_CUDA_MISSING", "virtual-memory")
+        .output()
+        .unwrap();
+    assert!(
+        !output.status.success() && String::from_utf8_lossy(&output.stderr).contains("ulms doctor"),
+        "{output:?}"
+    );
+}
+
+#[test]
+fn a_run_leaves_statistics_and_a_trace_that_report_reads() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = paged_job(&["--stats", "%p.json", "--trace", "job.trace"]);
+    let mut job = command
+        .current_dir(&folder)
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    assert!(job.wait().unwrap().success());
+    let stats =
+        json(&fs::read_to_string(folder.path().join(format!("{}.json", job.id()))).unwrap());
+    assert!(
+        stats["bytes_out"].as_u64() > Some(0)
+            && stats["peak_device_bytes"].as_u64() <= Some(64 << 20),
+        "{stats}"
+    );
+    let report = json(&succeed(
+        ulms(&["report", "job.trace", "--json"]).current_dir(&folder),
+    ));
+    assert!(
+        report["peak_allocated_bytes"].as_u64() >= Some(192 << 20),
+        "{report}"
+    );
+}
+
+#[test]
+fn top_shows_a_job_while_it_lives() {
+    let mut job = paged_job(&[])
+        .env("SIMULATED_CUDA_KERNEL_US", "100000")
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    let pid = job.id();
+    let listed = || {
+        json(&succeed(&mut ulms(&["top", "--json"])))
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|job| job["pid"] == pid)
+            .cloned()
+    };
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while listed().is_none_or(|job| job["bytes_out"] == 0) && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(100));
+    }
+    let (seen, table) = (listed(), succeed(&mut ulms(&["top"])));
+    job.kill().unwrap();
+    job.wait().unwrap();
+    assert_eq!(seen.unwrap()["budget_bytes"], 64 << 20);
+    let row = table
+        .lines()
+        .find(|line| line.trim_start().starts_with(&format!("{pid} ")))
+        .unwrap();
+    assert!(
+        row.contains("64.0 MiB") && row.ends_with("--workload 4194304"),
+        "{table}"
+    );
+    assert_eq!(listed(), None);
+}
+
+#[test]
+fn doctor_gives_advice_for_each_problem_and_takes_no_managed_memory() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = folder.path().join("calls");
+    for (variable, value, problem) in [
+        ("SIMULATED_CUDA_DEVICES", "2", None),
+        ("SIMULATED_CUDA_FAIL", "cuInit:1+", Some("CUDA driver")),
+        ("SIMULATED_CUDA_VERSION", "12020", Some("CUDA driver")),
+        (
+            "SIMULATED_CUDA_MISSING",
+            "virtual-memory",
+            Some("GPU 0 paged"),
+        ),
+        ("ULMS_GPU_MEMORY", "8", Some("settings")),
+    ] {
+        let mut command = ulms(&["doctor", "--json"]);
+        command
+            .env("LD_LIBRARY_PATH", simulated_driver())
+            .env("SIMULATED_CUDA_LOG", &log)
+            .env(variable, value);
+        let found = json(&succeed(&mut command));
+        assert_eq!(found["ready"], problem.is_none(), "{found:#}");
+        let topic = problem.unwrap_or("GPU 1 paged");
+        let check = found["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|check| check["topic"] == topic)
+            .unwrap();
+        assert_eq!(check["advice"].is_string(), problem.is_some(), "{found:#}");
+        assert!(!fs::read_to_string(&log).unwrap().contains("Managed"));
+    }
+}
