@@ -11,7 +11,7 @@ class Case:
     env: dict[str, str] = field(default_factory=dict)
     options: tuple[str, ...] = ()  # For `ulms run`.
     ranks: int = 0  # Started by torchrun, unless 0.
-    status: int = 0
+    statuses: tuple[int, ...] = (0,)  # Whichever it is natively, it must be under ulms.
     needs_cuda: bool = False  # A dry run skips it.
 
 
@@ -41,8 +41,8 @@ CASES = {
     "cudnn-benchmark": Case("training", "cudnn_benchmark"),
     "shared-tensor": Case("processes", "shared_tensor"),
     "data-loader": Case("processes", "data_loader"),
-    "exception": Case("processes", "exception", status=1),
-    "interrupt": Case("processes", "interrupt", status=-signal.SIGINT),
+    "exception": Case("processes", "exception", statuses=(1,)),
+    "interrupt": Case("processes", "interrupt", statuses=(1, -signal.SIGINT)),
     "perceptron": Case("training", "perceptron"),
     "autocast": Case("training", "autocast"),
     "checkpointing": Case("training", "checkpointing"),

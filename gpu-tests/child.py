@@ -63,11 +63,11 @@ class Child:
                 start_new_session=True,
             )
 
-    def finish(self, timeout: float) -> Outcome:
+    def finish(self, timeout: float, message: str = "go") -> Outcome:
         """Releases a child that waits on its input, and waits for its end."""
         start, status = time.monotonic(), None
         try:
-            self.process.communicate(b"go\n", timeout)
+            self.process.communicate(f"{message}\n".encode(), timeout)
             status = self.process.returncode
         except subprocess.TimeoutExpired:
             # Python's fault handler prints where each thread was.

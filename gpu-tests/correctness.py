@@ -44,7 +44,7 @@ def free_port() -> int:
 def compare(native: dict[str, Any], paged: dict[str, Any]) -> None:
     keys = [key for key in native if key.startswith("digest") or key == "values"]
     require(keys, "the native run reported nothing")
-    for key in keys:
+    for key in [*keys, "status"]:
         same = native[key] == paged.get(key)
         if key == "values" and len(native[key]) == len(paged.get(key, [])):
             same = all(map(partial(math.isclose, rel_tol=TOLERANCE), native[key], paged[key]))
@@ -86,11 +86,12 @@ class Suite:
     def run(self, case: Case, ulms: list[str], extra_seconds: float = 0) -> Outcome:
         child = Child(self.command(case), [*ulms, *case.options] if ulms else [], case.env)
         outcome = child.finish(self.arguments.timeout + extra_seconds)
+        outcome.result["status"] = outcome.status
         where = "under ulms" if ulms else "natively"
-        require(outcome.status == case.status, f"{where}: {outcome.failure(self.arguments.tail)}")
+        require(outcome.status in case.statuses, f"{where}: {outcome.failure(self.arguments.tail)}")
         if ulms and not self.arguments.dry_run:
             # A process that a signal ends may write no statistics.
-            killed_while_paging = case.status < 0 and "paging" in outcome.stderr
+            killed_while_paging = outcome.status and "paging" in outcome.stderr
             require(outcome.stats["bytes_out"] or killed_while_paging, "nothing was paged out")
         return outcome
 
@@ -104,7 +105,7 @@ class Suite:
             native = beside.submit(self.natively, name)
             paged = self.run(CASES[name], self.limited)
         compare(native.result(), paged.result)
-        return describe(paged)
+        return describe(paged) + (f"; status {paged.status} both ways" if paged.status else "")
 
     def within_budget(self, name: str) -> str:
         """The context is what the native run used beyond PyTorch's own allocations."""
@@ -118,7 +119,7 @@ class Suite:
         return f"{describe(paged)}; {text}"
 
     def whole_card(self) -> str:
-        native = self.run(Case("long", "whole_card", status=1), [])
+        native = self.run(Case("long", "whole_card", statuses=(1,)), [])
         require("OutOfMemoryError" in native.stderr, f"natively: {native.failure()}")
         paged = self.run(Case("long", "whole_card"), self.unlimited)
         peak, total = paged.result["tensor_peak"] / GIB, Card().memory()[0] / GIB
@@ -127,10 +128,12 @@ class Suite:
     def soak(self) -> str:
         seconds = self.arguments.soak_seconds
         env = {"SOAK_SECONDS": str(seconds), "SOAK_ULMS": self.arguments.ulms}
+        waiting = Child(self.command(Case("long", "soak")))
         paged = self.run(Case("long", "soak", env), self.limited, seconds)
         cycles = paged.result["cycles"]
-        native = self.run(Case("long", "soak", {"SOAK_CYCLES": str(len(cycles))}), [], seconds)
-        compare(native.result, paged.result)
+        native = waiting.finish(self.arguments.timeout + seconds, str(len(cycles)))
+        require(native.status == 0, f"natively: {native.failure()}")
+        compare({**native.result, "status": 0}, paged.result)
         quarter = len(cycles) // 4
         early, late = (
             {key: median(cycle[key] for cycle in part) for key in cycles[0]}

@@ -45,14 +45,16 @@ def memory_in_use() -> dict[str, int]:
 
 
 def soak() -> Result:
-    """Trains for SOAK_SECONDS, or for the SOAK_CYCLES that such a run completed."""
+    """Trains for SOAK_SECONDS, or else for the number of cycles given on standard input."""
+    torch.set_float32_matmul_precision("high")
     lengths = [1024, 640, 896, 512, 992, 832, 700, 960, 577, 768, 1000]
     job = jobs.gpt2(layers=6, width=512, vocabulary=8192, lengths=lengths)
     timed = "SOAK_SECONDS" in os.environ
+    least_cycles = 4 if timed else int(input())
     losses: list[float] = []
     cycles: list[dict[str, float]] = []
     end = time.monotonic() + float(os.environ.get("SOAK_SECONDS", 0))
-    while time.monotonic() < end or len(cycles) < int(os.environ.get("SOAK_CYCLES", 4)):
+    while time.monotonic() < end or len(cycles) < least_cycles:
         start = time.monotonic()
         losses += [job.step(number).item() for number in range(len(lengths))]
         cycles.append({"seconds": time.monotonic() - start, **(memory_in_use() if timed else {})})
