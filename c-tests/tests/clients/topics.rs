@@ -33,7 +33,7 @@ macro_rules! topics {
     };
 }
 
-topics!(allocator copy device graph hidden launch lifetime lookup process query stream);
+topics!(allocator copy device graph hidden launch lifetime lookup process query random stream);
 
 #[test]
 fn hidden_pointers_fail_without_their_protection() {
@@ -41,5 +41,17 @@ fn hidden_pointers_fail_without_their_protection() {
     check_all(ordinary_cases().into_iter().filter(|case| case.is("hidden")), |case| {
         let run = paged(&case.name).env("LD_PRELOAD", &library).finish();
         assert!(!run.status.success() && run.stderr.contains("illegal access"), "{run}");
+    });
+}
+
+/// `CLIENT_SEEDS=1000` makes a longer search of it.
+#[test]
+fn random_programs_under_several_budgets() {
+    let seeds = std::env::var("CLIENT_SEEDS").map_or(12, |count| count.parse().unwrap());
+    check_all(1..=seeds, |seed: &usize| {
+        let budget = ["12MiB", "20MiB", "32MiB", "56MiB"][seed % 4];
+        let run = paged("random/program").env("CLIENT_SEED", seed.to_string()).env("ULMS_GPU_MEMORY", budget).succeed();
+        assert!(run.counter("peak_device_bytes") <= run.stat("budget_bytes"), "{run}");
+        assert_eq!(run.stat("allocated_bytes"), 0, "a leak in {run}");
     });
 }
