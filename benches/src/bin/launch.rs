@@ -1,0 +1,134 @@
+//! What ulms adds to a kernel launch, and to the start of CUDA. It needs a real GPU:
+//!
+//! `ulms run --gpu-memory 256MiB -- target/release/launch`
+//!
+//! The same process launches through the hook and through the driver's own export, in turns.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr::null_mut;
+use std::time::Instant;
+
+use cuda_sys_shim::cuda::*;
+use ulms_benches::{medians, nanoseconds_each};
+
+/// Three pointers and 512 more bytes of arguments, like a PyTorch kernel.
+const PTX: &CStr = c".version 6.0\n.target sm_60\n.address_size 64
+.visible .entry empty(.param .u64 a, .param .u64 b, .param .u64 c, .param .align 8 .b8 rest[512]) { ret; }";
+/// Few enough to fit in the driver's queue, so that the host never waits for the GPU.
+const LAUNCHES: usize = 256;
+const ROUNDS: usize = 401;
+const MORE_THAN_THE_BUDGET: usize = 512 << 20;
+
+type Launch = unsafe extern "C" fn(
+    CUfunction,
+    u32,
+    u32,
+    u32,
+    u32,
+    u32,
+    u32,
+    u32,
+    CUstream,
+    *mut *mut c_void,
+    *mut *mut c_void,
+) -> CUresult;
+
+fn driver() -> *mut c_void {
+    // SAFETY: the name ends in NUL.
+    unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }
+}
+
+fn hooked(name: &CStr) -> *mut c_void {
+    // SAFETY: the name ends in NUL, and the driver stays loaded.
+    unsafe { libc::dlsym(driver(), name.as_ptr()) }
+}
+
+fn unhooked(name: &CStr) -> *mut c_void {
+    type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+    // SAFETY: this version of the symbol is glibc's own `dlsym`.
+    unsafe {
+        let dlsym = libc::dlvsym(
+            libc::RTLD_DEFAULT,
+            c"dlsym".as_ptr(),
+            c"GLIBC_2.2.5".as_ptr(),
+        );
+        std::mem::transmute::<*mut c_void, Dlsym>(dlsym)(driver(), name.as_ptr())
+    }
+}
+
+fn allocate(bytes: usize) -> Result<u64, CUresult> {
+    let mut address = 0;
+    // SAFETY: the output is a local.
+    unsafe { cuMemAlloc_v2(&mut address, bytes) }
+        .check()
+        .map(|()| address)
+}
+
+fn compare(case: &str, target: f64, kernel: CUfunction, mut buffers: [u64; 3]) {
+    let mut rest = [1_u8; 512];
+    let [a, b, c] = buffers
+        .each_mut()
+        .map(|buffer| std::ptr::from_mut(buffer).cast::<c_void>());
+    let arguments = [a, b, c, rest.as_mut_ptr().cast()];
+    let time = |address: *mut c_void| {
+        // SAFETY: the address is of a `cuLaunchKernel`, and the arguments match the PTX.
+        unsafe {
+            let (launch, mut arguments) = (
+                std::mem::transmute::<*mut c_void, Launch>(address),
+                arguments,
+            );
+            assert_eq!(cuCtxSynchronize(), CUDA_SUCCESS);
+            nanoseconds_each(LAUNCHES, || {
+                for _ in 0..LAUNCHES {
+                    assert_eq!(
+                        launch(
+                            kernel,
+                            1,
+                            1,
+                            1,
+                            32,
+                            1,
+                            1,
+                            0,
+                            null_mut(),
+                            arguments.as_mut_ptr(),
+                            null_mut()
+                        ),
+                        CUDA_SUCCESS
+                    );
+                }
+            })
+        }
+    };
+    let (ours, theirs) = (hooked(c"cuLaunchKernel"), unhooked(c"cuLaunchKernel"));
+    assert_ne!(ours, theirs, "run this under `ulms run`");
+    let [ours, theirs] = medians(ROUNDS, [&mut || time(ours), &mut || time(theirs)]);
+    println!(
+        "{case:<16} driver {theirs:6.0} ns  ulms {ours:6.0} ns  added {:5.0} ns  target {target} ns",
+        ours - theirs
+    );
+}
+
+fn main() -> Result<(), CUresult> {
+    assert!(!driver().is_null(), "there is no CUDA driver");
+    cuda_sys_shim::set_resolver(hooked);
+    let (mut context, mut module, mut kernel) = (null_mut(), null_mut(), null_mut());
+    // SAFETY: every output is a local, and both strings end in NUL.
+    unsafe {
+        cuInit(0).check()?;
+        cuDevicePrimaryCtxRetain(&mut context, 0).check()?;
+        cuCtxSetCurrent(context).check()?;
+        cuModuleLoadData(&mut module, PTX.as_ptr().cast()).check()?;
+        cuModuleGetFunction(&mut kernel, module, c"empty".as_ptr()).check()?;
+    }
+    let began = Instant::now();
+    let buffers = [allocate(1 << 20)?, allocate(1 << 20)?, allocate(1 << 20)?];
+    println!(
+        "the engine started, and made three allocations, in {:.2?}",
+        began.elapsed()
+    );
+    compare("the job fits", 100.0, kernel, buffers);
+    allocate(MORE_THAN_THE_BUDGET)?;
+    compare("while paging", 1000.0, kernel, buffers);
+    Ok(())
+}
