@@ -180,7 +180,9 @@ def main() -> int:
             outcome = "caught" if catcher else "explained" if site.excuse else "SURVIVED"
             detail = catcher.name if catcher else site.excuse or "no model and no reason"
             counts[outcome] += 1
-            print(f"{site.path}:{site.line} {site.name} -> {weaker}: {outcome}: {detail}", flush=True)
+            print(
+                f"{site.path}:{site.line} {site.name} -> {weaker}: {outcome}: {detail}", flush=True
+            )
     print(", ".join(f"{count} {outcome.lower()}" for outcome, count in counts.items()))
     return 1 if counts["SURVIVED"] else 0
 
