@@ -17,7 +17,7 @@ pub use error::{Error, Result, guard};
 
 /// The one place that names the primitives which the loom models replace.
 mod sync {
-    pub(crate) use std::sync::{Mutex, MutexGuard, atomic};
+    pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, atomic};
 }
 
 /// A poisoned lock means that a panic is already ending the process, so other threads carry on.

@@ -25,8 +25,8 @@ use super::status::Status;
 
 const CHUNK: usize = 1 << 20;
 /// A thread is worth starting for this many bytes.
-const BYTES_FOR_A_THREAD: usize = 4 << 20;
-const MOST_THREADS: usize = 8;
+const BYTES_FOR_A_THREAD: usize = 2 << 20;
+const MOST_THREADS: usize = 12;
 /// Bounds pinned memory, however many transfers run at once.
 const MOST_STAGES: usize = 32;
 
@@ -97,7 +97,8 @@ pub(super) unsafe fn copy(
             end: range.end,
         };
         match threads {
-            0 => job.direct(range),
+            // One thread does no better than the driver.
+            0 | 1 => job.direct(range),
             _ if device.transfers.shares_host_memory => job.mapped(range, threads),
             _ => on_threads(threads, || job.staged()),
         }

@@ -1,47 +1,79 @@
-//! The queue on one edge of a streaming graph. It has one writer and one reader.
+//! The buffers of a streaming graph. Each has one writer and one reader.
 
 use std::collections::VecDeque;
 use std::iter;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use ulms_core::ring::Channel;
+use ulms_core::ring::{Channel, Futex, Waiter};
 
+use super::Apart;
+use super::progress::{Progress, Reader};
 use crate::lock;
 
 /// Deep enough that stages which share a core each get through many items in one turn.
 const CAPACITY: usize = 512;
 
 /// A buffer, as stages see it.
-pub struct Buffer {
-    channel: Channel<u64>,
-    /// What was pushed after the close. This is how a stage finishes when nobody pops its results.
-    late: Mutex<VecDeque<u64>>,
-    /// What a reader gets once the buffer is closed and empty.
-    end: u64,
+pub struct Buffer(pub(super) Kind);
+
+pub(super) enum Kind {
+    Values(Arc<Queue>),
+    LastFlags(Box<Apart<LastFlags>>),
+}
+
+pub(super) struct LastFlags {
+    pub(super) progress: Arc<Apart<Progress>>,
+    pub(super) reader: Reader,
+    pub(super) waiter: Futex,
 }
 
 impl Buffer {
-    pub(super) fn new(end: u64) -> Self {
-        Self {
-            channel: Channel::new(CAPACITY),
-            late: Mutex::default(),
-            end,
-        }
-    }
-
     /// Adds `value`, and waits while the buffer is full and open.
     #[inline]
     pub fn push(&self, value: u64) {
-        if self.channel.send(value).is_err() {
-            lock(&self.late).push_back(value);
+        match &self.0 {
+            Kind::Values(queue) => queue.push(value),
+            Kind::LastFlags(flags) => flags.0.progress.0.push(&flags.0.reader, value),
         }
     }
 
-    /// Takes the oldest value, and waits while the buffer is empty and open.
+    /// Takes the oldest value, and waits while the buffer is empty and open. After the end of the
+    /// stream, a last-input buffer gives 1 and any other 0.
     #[inline]
     pub fn pop(&self) -> u64 {
-        let value = self.pop_before_close().or_else(|| self.pop_late());
-        value.unwrap_or(self.end)
+        match &self.0 {
+            Kind::Values(queue) => queue
+                .pop_before_close()
+                .or_else(|| queue.pop_late())
+                .unwrap_or(0),
+            Kind::LastFlags(flags) => {
+                let Apart(flags) = &**flags;
+                let linger = |changed: &dyn Fn() -> bool| _ = flags.waiter.linger(changed);
+                flags.progress.0.pop(&flags.reader, linger)
+            }
+        }
+    }
+}
+
+pub(super) struct Queue {
+    channel: Channel<u64>,
+    /// What was pushed after the close. This is how a stage finishes when nobody pops its results.
+    late: Mutex<VecDeque<u64>>,
+}
+
+impl Queue {
+    pub(super) fn new() -> Self {
+        Self {
+            channel: Channel::new(CAPACITY),
+            late: Mutex::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn push(&self, value: u64) {
+        if self.channel.send(value).is_err() {
+            lock(&self.late).push_back(value);
+        }
     }
 
     #[inline]

@@ -5,7 +5,9 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 use std::{io, mem, ptr};
 
-use super::{Buffer, Role};
+use super::buffer::{Kind, LastFlags, Queue};
+use super::progress::Progress;
+use super::{Apart, Buffer, Role};
 use crate::cpu::Routine;
 use crate::{Error, Result, lock};
 
@@ -15,19 +17,17 @@ const VALUE_BYTES: usize = size_of::<u64>();
 struct Port {
     size: usize,
     /// Several stages may read one port.
-    buffers: Vec<Arc<Buffer>>,
+    queues: Vec<Arc<Queue>>,
 }
 
 #[derive(Default)]
 struct Inputs {
     ports: BTreeMap<u32, Port>,
-    /// One for each stage. It reads 0 before each item, and 1 at the end.
-    last_flags: Vec<Arc<Buffer>>,
     ended: bool,
 }
 
 /// Each with its size, in the order of the result's fields.
-type Outputs = Vec<(Arc<Buffer>, usize)>;
+type Outputs = Vec<(Arc<Queue>, usize)>;
 
 /// A push or pop holds its side's lock while it waits, so an item's fields stay together. The
 /// lists that end the stream are therefore kept apart from both.
@@ -35,15 +35,11 @@ type Outputs = Vec<(Arc<Buffer>, usize)>;
 pub(super) struct Graph {
     inputs: Apart<Mutex<Inputs>>,
     outputs: Apart<Mutex<Outputs>>,
+    progress: Arc<Apart<Progress>>,
     buffers: Mutex<Vec<(Arc<Buffer>, Role)>>,
     /// Locked from the closing of the outputs until every stage has returned.
     threads: Mutex<Vec<libc::pthread_t>>,
 }
-
-/// Keeps the producer's and the consumer's locks on different cache lines.
-#[derive(Default)]
-#[repr(align(128))]
-struct Apart<T>(T);
 
 impl Graph {
     pub(super) fn add_buffer(&self, role: Role, size: u64) -> Result<*const Buffer> {
@@ -53,20 +49,29 @@ impl Graph {
                 "a port of {size} bytes is too large: a buffer carries up to {VALUE_BYTES}"
             )));
         }
-        let buffer = Arc::new(Buffer::new(u64::from(role == Role::LastFlag)));
-        let handle = Arc::as_ptr(&buffer);
-        lock(&self.buffers).push((Arc::clone(&buffer), role));
-        match role {
+        let new_queue = || Arc::new(Queue::new());
+        let buffer = Arc::new(Buffer(match role {
             Role::Input { port } => {
-                let mut inputs = lock(&self.inputs.0);
+                let (queue, mut inputs) = (new_queue(), lock(&self.inputs.0));
                 let port = inputs.ports.entry(port).or_default();
                 port.size = size;
-                port.buffers.push(buffer);
+                port.queues.push(Arc::clone(&queue));
+                Kind::Values(queue)
             }
-            Role::LastFlag => lock(&self.inputs.0).last_flags.push(buffer),
-            Role::Output => lock(&self.outputs.0).push((buffer, size)),
-            Role::Edge => {}
-        }
+            Role::Output => {
+                let queue = new_queue();
+                lock(&self.outputs.0).push((Arc::clone(&queue), size));
+                Kind::Values(queue)
+            }
+            Role::Edge => Kind::Values(new_queue()),
+            Role::LastFlag => Kind::LastFlags(Box::new(Apart(LastFlags {
+                progress: Arc::clone(&self.progress),
+                reader: self.progress.0.add_reader(),
+                waiter: Default::default(),
+            }))),
+        }));
+        let handle = Arc::as_ptr(&buffer);
+        lock(&self.buffers).push((buffer, role));
         Ok(handle)
     }
 
@@ -107,11 +112,11 @@ impl Graph {
                 fields.copy_to_nonoverlapping(value.as_mut_ptr(), port.size);
                 fields = fields.add(port.size);
             }
-            for buffer in &port.buffers {
-                buffer.push(u64::from_le_bytes(value));
+            for queue in &port.queues {
+                queue.push(u64::from_le_bytes(value));
             }
         }
-        inputs.last_flags.iter().for_each(|flag| flag.push(0));
+        self.progress.0.add_item();
         Ok(())
     }
 
@@ -127,10 +132,10 @@ impl Graph {
             return Err(Error::new("out of memory"));
         }
         let mut field = block.cast::<u8>();
-        for (buffer, size) in outputs.iter() {
-            let value = buffer.pop_before_close().or_else(|| {
+        for (queue, size) in outputs.iter() {
+            let value = queue.pop_before_close().or_else(|| {
                 let _stages_have_returned = lock(&self.threads);
-                buffer.pop_late()
+                queue.pop_late()
             });
             let value = value.ok_or_else(no_result)?;
             // SAFETY: the block has room for every field, and none is larger than `value`.
@@ -151,7 +156,8 @@ impl Graph {
             ended: true,
             ..Inputs::default()
         };
-        self.close(|role| role != Role::Edge);
+        self.close(|role| matches!(role, Role::Input { .. }));
+        self.progress.0.end();
         join(&mut threads);
         *lock(&self.buffers) = Vec::new();
     }
@@ -162,7 +168,7 @@ impl Graph {
 
     pub(super) fn has_results(&self) -> bool {
         let outputs = lock(&self.outputs.0);
-        outputs.iter().any(|(buffer, _)| buffer.has_leftovers())
+        outputs.iter().any(|(queue, _)| queue.has_leftovers())
     }
 
     pub(super) fn discard_results(&self) {
@@ -170,9 +176,12 @@ impl Graph {
     }
 
     fn close(&self, wanted: impl Fn(Role) -> bool) {
-        let buffers = lock(&self.buffers);
-        let chosen = buffers.iter().filter(|(_, role)| wanted(*role));
-        chosen.for_each(|(buffer, _)| buffer.close());
+        for (buffer, role) in lock(&self.buffers).iter() {
+            match &buffer.0 {
+                Kind::Values(queue) if wanted(*role) => queue.close(),
+                _ => {}
+            }
+        }
     }
 }
 

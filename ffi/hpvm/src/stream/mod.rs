@@ -2,10 +2,12 @@
 
 mod buffer;
 mod graph;
+mod progress;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use crate::cpu::Routine;
 use crate::registry::Handles;
@@ -32,12 +34,32 @@ pub enum Role {
     LastFlag,
 }
 
+/// Keeps a value off its neighbours' cache lines.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
 static GRAPHS: Handles<Graph> = Handles::new("graph handle", 1);
 
 /// Results may be popped after the wait, but no call says that they will not be. So this many
 /// finished graphs keep theirs, and memory stays flat.
 const GRAPHS_KEEPING_RESULTS: usize = 32;
 static KEEPING_RESULTS: Mutex<VecDeque<usize>> = Mutex::new(VecDeque::new());
+
+/// Keeps each thread's latest graph, so that a producer and a consumer do not both change its
+/// reference count for every item. A released graph is small, and refuses pushes and pops itself.
+fn with_graph<T>(handle: *mut c_void, access: impl FnOnce(&Graph) -> Result<T>) -> Result<T> {
+    thread_local! {
+        static LATEST: Cell<Option<(*mut c_void, Arc<Graph>)>> = const { Cell::new(None) };
+    }
+    let graph = match LATEST.try_with(Cell::take) {
+        Ok(Some((latest, graph))) if latest == handle => graph,
+        _ => GRAPHS.get(handle)?,
+    };
+    let outcome = access(&graph);
+    let _ = LATEST.try_with(|latest| latest.set(Some((handle, graph))));
+    outcome
+}
 
 /// Makes a graph, has `setup` fill it, and returns its handle.
 ///
@@ -83,12 +105,12 @@ pub unsafe fn add_stage(
 /// `fields` must be null, or readable for the sum of the ports' sizes.
 pub unsafe fn push(graph: *mut c_void, fields: *mut c_void) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { GRAPHS.get(graph)?.push(fields.cast()) }
+    with_graph(graph, |graph| unsafe { graph.push(fields.cast()) })
 }
 
 /// Waits for the next result, and returns it in a block from `malloc`.
 pub fn pop(graph: *mut c_void) -> Result<*mut c_void> {
-    GRAPHS.get(graph)?.pop()
+    with_graph(graph, Graph::pop)
 }
 
 /// Ends the stream, waits until every item has gone through, and frees the graph.
