@@ -7,10 +7,8 @@ use cudarc::driver::{CudaContext, sys};
 pub fn count() -> Result<usize> {
     // SAFETY: loading the driver runs its initialisers, which have no preconditions. Every other
     // cudarc call panics if the library is missing, so this comes first.
-    ensure!(
-        unsafe { sys::is_culib_present() },
-        "libcuda.so.1 was not found"
-    );
+    let is_present = unsafe { sys::is_culib_present() };
+    ensure!(is_present, "libcuda.so.1 was not found");
     let count = CudaContext::device_count().context("the CUDA driver did not start")?;
     ensure!(count > 0, "the CUDA driver found no GPU");
     Ok(count as usize)

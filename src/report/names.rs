@@ -46,8 +46,7 @@ fn identifiers(mangled: &str) -> Option<String> {
         let after = rest[start..].trim_start_matches(|c: char| c.is_ascii_digit());
         let length = rest[start..rest.len() - after.len()].parse().ok()?;
         // Literals such as `Li4E` and substitutions such as `S0_` have digits too.
-        let is_literal =
-            rest[..start].as_bytes().iter().rev().nth(1) == Some(&b'L') && after.starts_with('E');
+        let is_literal = rest[..start].bytes().nth_back(1) == Some(b'L') && after.starts_with('E');
         if is_literal || (after.starts_with('_') && rest[..start].ends_with(['S', 'T', 'E'])) {
             rest = after;
             continue;

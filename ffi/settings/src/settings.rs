@@ -1,7 +1,8 @@
 //! The `ULMS_*` environment variables.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -180,12 +181,14 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// The value without the white space around it, such as the CR of a file saved on Windows.
+    /// The value without white space or quotes around it. A file saved on Windows leaves a CR,
+    /// and `docker --env-file` leaves quotes.
     fn value(&self, variable: &str) -> Option<OsString> {
-        use std::os::unix::ffi::{OsStrExt, OsStringExt};
-
-        let value = (self.lookup)(variable)?.as_bytes().trim_ascii().to_vec();
-        (!value.is_empty()).then(|| OsString::from_vec(value))
+        let raw = (self.lookup)(variable)?;
+        let value = match raw.as_bytes().trim_ascii() {
+            [b'"', value @ .., b'"'] | [b'\'', value @ .., b'\''] | value => value,
+        };
+        (!value.is_empty()).then(|| OsStr::from_bytes(value).into())
     }
 
     fn parse<T>(
@@ -230,7 +233,7 @@ mod tests {
     fn every_variable_is_read_as_typed() {
         let (settings, problems) = read(&[
             ("ULMS_GPU_MEMORY", "50%"),
-            ("ULMS_HOST_MEMORY", "2 gb"),
+            ("ULMS_HOST_MEMORY", "'2 gb'"),
             ("ULMS_STATS", "my stats.json\r"),
             ("ULMS_TRACE", "%p.trace"),
             ("ULMS_ENGINE", "Unified "),
