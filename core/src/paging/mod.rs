@@ -35,11 +35,10 @@ pub fn page_bytes_for(budget: u64) -> u64 {
     match budget / MIB {
         0..16 => 2 * MIB,
         16..=1024 => 4 * MIB,
-        _ => LARGE_PAGE_MIB * MIB,
+        1025..4096 => 8 * MIB,
+        _ => 16 * MIB,
     }
 }
-
-const LARGE_PAGE_MIB: u64 = 8;
 
 /// A kernel, copy or fill.
 #[derive(Clone, Copy, Debug)]

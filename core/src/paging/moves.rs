@@ -8,9 +8,9 @@ use super::{Access, Move, MoveKind, Pager, Sectors, Ticket};
 
 /// Copies in flight per direction: enough to keep the link busy while the engine maps pages,
 /// few enough that an urgent copy does not queue for long.
-const COPIES_IN_FLIGHT: usize = 4;
+const COPIES_IN_FLIGHT: usize = 6;
 /// Moves of any kind in flight.
-const MOVES_IN_FLIGHT: usize = 2 * COPIES_IN_FLIGHT + 2;
+const MOVES_IN_FLIGHT: usize = 2 * COPIES_IN_FLIGHT + 16;
 /// How long live pages must fit, at the least, before all are brought in.
 const SETTLING_OPERATIONS: u64 = 4096;
 

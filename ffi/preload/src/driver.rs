@@ -87,6 +87,16 @@ impl Context {
         Ok((free as u64, total as u64))
     }
 
+    /// Whether the work before one of this context's events is over. An error means a broken context,
+    /// which runs nothing more.
+    pub fn has_reached(self, event: Event) -> Result<bool> {
+        const QUERIES_TO_TRY: usize = 4;
+        let query = || self.within(|| event.has_passed());
+        (1..QUERIES_TO_TRY)
+            .fold(query(), |answer, _| answer.or_else(|_| query()))
+            .or_else(|_| event.wait().map(|()| true))
+    }
+
     /// A stream that neither waits for the legacy stream nor holds it up.
     pub fn new_stream(self) -> Result<Stream> {
         // SAFETY: `output` supplies the only pointer.

@@ -56,7 +56,11 @@ unsafe fn store(value: Value, to: *mut c_void) -> Result {
 
 /// Freed memory of ours may still be mapped, which the driver would report.
 fn forward_unless_freed(call: &Call<impl Real>, address: u64, error: CUresult) -> Result {
-    if paged::is_vacant(address) { Err(error) } else { call.forward() }
+    if paged::is_vacant(address) {
+        Err(error)
+    } else {
+        call.forward()
+    }
 }
 
 pub unsafe fn attribute(
@@ -88,7 +92,10 @@ pub unsafe fn attributes(
 ) -> Result {
     if paged::is_vacant(address) {
         // SAFETY: the program's own arrays. The null pointer gets the answers for no memory.
-        return unsafe { cuPointerGetAttributes(count, attributes.cast_mut(), outputs.cast_mut(), 0) }.check();
+        return unsafe {
+            cuPointerGetAttributes(count, attributes.cast_mut(), outputs.cast_mut(), 0)
+        }
+        .check();
     }
     // The driver checks the call, and gives each output its default at its true width.
     call.forward()?;

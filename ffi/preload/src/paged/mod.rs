@@ -17,6 +17,7 @@ mod hidden;
 pub mod ipc;
 pub mod mappings;
 mod mode;
+mod mover;
 mod moves;
 mod operation;
 mod pins;

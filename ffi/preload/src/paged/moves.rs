@@ -8,7 +8,7 @@ use ulms_core::paging::{Move, MoveKind};
 
 use super::device::Device;
 use super::stock::{self, Memory, Slot};
-use crate::driver::{Result, Stream};
+use crate::driver::{Context, Result, Stream};
 use crate::runtime::counters;
 
 /// What a page's address leads to.
@@ -66,6 +66,7 @@ pub enum Direction {
 /// A move under way. It owns the page's memory until [`Device::end_job`].
 pub struct Job {
     pub device: CUdevice,
+    pub context: Context,
     order: Move,
     page_bytes: u64,
     access: Arc<[CUmemAccessDesc]>,
@@ -74,7 +75,7 @@ pub struct Job {
 }
 
 impl Device {
-    pub fn next_job(&mut self, device: CUdevice) -> Option<Job> {
+    pub fn next_job(&mut self, device: CUdevice, context: Context) -> Option<Job> {
         let order = self.pager.as_mut()?.next_move()?;
         let before = self.backing.remove(&order.page).unwrap_or_default();
         let mut backing = before;
@@ -89,6 +90,7 @@ impl Device {
         }
         Some(Job {
             device,
+            context,
             order,
             page_bytes: self.page_bytes,
             access: self.access.clone(),
@@ -142,6 +144,15 @@ impl Device {
 }
 
 impl Job {
+    pub fn kind(&self) -> MoveKind {
+        self.order.kind
+    }
+
+    /// What its copy moves.
+    pub fn bytes(&self) -> u64 {
+        self.order.data.bytes(self.page_bytes)
+    }
+
     /// `None` if the move is only a change of mapping.
     pub fn direction(&self) -> Option<Direction> {
         match self.order.kind {

@@ -5,13 +5,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-use cuda_sys_shim::cuda::*;
 use ulms_core::ring::{Channel, TrySendError};
 
 use super::fences::Fence;
-use super::moves::{Direction, Job};
+use super::mover::Mover;
 use super::state::{self, POLL, State};
-use crate::driver::{Context, Event, RelaxedCapture, Result, Stream};
+use crate::driver::{Context, RelaxedCapture};
 use crate::runtime;
 
 const RING_CAPACITY: usize = 1024;
@@ -19,8 +18,6 @@ const RING_CAPACITY: usize = 1024;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 const IDLE_PAUSE: Duration = Duration::from_secs(3600);
-/// An event that cannot be asked this many times in a row is waited for instead.
-const QUERIES_TO_TRY: usize = 4;
 
 /// `None` only wakes the worker.
 static RING: LazyLock<Channel<Option<Fence>>> = LazyLock::new(|| Channel::new(RING_CAPACITY));
@@ -33,20 +30,12 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 pub struct Worker {
     /// One queue for each lane with work, oldest first.
     fences: Vec<VecDeque<Fence>>,
-    links: Vec<Link>,
     /// Finished, and not yet reported to the pager.
     retired: Vec<Fence>,
-    ended: Vec<(Job, Result)>,
-}
-
-/// One direction of one device's link.
-struct Link {
-    device: CUdevice,
-    direction: Direction,
-    context: Context,
-    stream: Stream,
-    copies: VecDeque<(Job, Event)>,
-    spare_events: Vec<Event>,
+    mover: Mover,
+    has_failed: bool,
+    /// Some work has finished since the thread last looked, so more is likely soon.
+    has_retired: bool,
 }
 
 /// Starts the thread if need be. Without one, whoever waits does its work.
@@ -119,11 +108,14 @@ fn run() {
             return;
         }
         let pause = runtime::guard(LONGEST_PAUSE, || worker.turn());
-        if pause.is_zero() {
+        if std::mem::take(&mut worker.has_retired) || pause.is_zero() {
             last_event = Instant::now();
+        }
+        if pause.is_zero() {
+            continue;
         } else if worker.is_watching() {
             // Sleeping, where waiting on the ring would make each launch pay for a wake-up.
-            std::thread::sleep((last_event.elapsed() / 16).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+            std::thread::sleep((last_event.elapsed() / 32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         } else if PAUSERS.load(SeqCst) == 0
             && let Ok(message) = RING.recv_timeout(pause)
         {
@@ -133,40 +125,46 @@ fn run() {
     }
 }
 
-/// An error means a broken context, which runs nothing more.
-fn has_passed(context: Context, event: Event) -> Result<bool> {
-    let query = || context.within(|| event.has_passed());
-    (1..QUERIES_TO_TRY).fold(query(), |answer, _| answer.or_else(|_| query())).or_else(|_| event.wait().map(|()| true))
-}
-
 impl Worker {
     /// Does what can be done now, and returns how long it may rest unless the GPU or the ring has news.
     fn turn(&mut self) -> Duration {
         self.receive();
         self.poll_fences();
-        self.poll_copies();
+        self.mover.tend_links();
+        self.mover.unmap();
+        let mut pause = self.consult_pager();
+        // The frames of dead pages should be in time for this batch of grants.
+        if self.mover.unmap() {
+            pause = self.consult_pager();
+        }
+        self.mover.grant();
+        if !self.mover.ended.is_empty() {
+            self.report(&mut state::lock());
+            return Duration::ZERO;
+        }
+        if self.mover.has_work() {
+            Duration::ZERO
+        } else {
+            pause
+        }
+    }
+
+    /// Tells the pager what has finished, and takes its orders. Returns how long until it needs us again.
+    fn consult_pager(&mut self) -> Duration {
         let mut state = state::lock();
-        let has_failed = self.ended.iter().any(|(_, outcome)| outcome.is_err());
-        let has_news = self.report(&mut state);
-        // One move a turn, so that a long run of mappings does not leave the link unattended.
-        let job = if has_failed { None } else { state.next_job() };
-        let until_tidy = state.tidy_if_due();
-        if has_news || job.is_none() {
-            state.wake_waiters();
+        self.report(&mut state);
+        // After a failure the same order would come straight back.
+        if std::mem::take(&mut self.has_failed) {
+            return LONGEST_PAUSE;
         }
-        let context = job.as_ref().map(|job| state.context_on(job.device));
-        drop(state);
-        match job.zip(context) {
-            Some((job, context)) => self.begin(job, context),
-            None if has_failed => return LONGEST_PAUSE,
-            None if !has_news => return until_tidy.unwrap_or(IDLE_PAUSE),
-            None => {}
-        }
-        Duration::ZERO
+        state.take_jobs(&mut self.mover);
+        let pause = state.tidy_if_due().unwrap_or(IDLE_PAUSE);
+        state.wake_waiters();
+        pause
     }
 
     fn is_watching(&self) -> bool {
-        !self.fences.is_empty() || self.links.iter().any(|link| !link.copies.is_empty())
+        !self.fences.is_empty() || self.mover.is_copying()
     }
 
     fn receive(&mut self) {
@@ -191,7 +189,7 @@ impl Worker {
         let is_done = |fence: &Fence| {
             fence
                 .event
-                .is_none_or(|event| has_passed(fence.lane.context, event) != Ok(false))
+                .is_none_or(|event| fence.lane.context.has_reached(event) != Ok(false))
         };
         self.fences.retain_mut(|queue| {
             while queue.front().is_some_and(is_done) {
@@ -201,121 +199,46 @@ impl Worker {
         });
     }
 
-    fn poll_copies(&mut self) {
-        for link in &mut self.links {
-            while let Some(&(_, event)) = link.copies.front() {
-                let outcome = has_passed(link.context, event);
-                let Some((mut job, _)) = (outcome != Ok(false))
-                    .then(|| link.copies.pop_front())
-                    .flatten()
-                else {
-                    break;
-                };
-                link.spare_events.push(event);
-                let outcome = outcome
-                    .and_then(|_| job.conclude())
-                    .inspect_err(|_| job.undo());
-                self.ended.push((job, outcome));
-            }
-        }
-    }
-
-    /// Tells the pager what has finished. True if anything had.
-    fn report(&mut self, state: &mut State) -> bool {
-        let has_news =
-            !(self.retired.is_empty() && self.ended.is_empty() && state.fences.overflow.is_empty());
+    /// Tells the pager what has finished.
+    fn report(&mut self, state: &mut State) {
         std::mem::take(&mut state.fences.overflow)
             .into_iter()
             .for_each(|fence| self.accept(Some(fence)));
+        self.has_retired |= !(self.retired.is_empty() && self.mover.ended.is_empty());
         self.retired.drain(..).for_each(|fence| state.retire(fence));
-        for (job, outcome) in self.ended.drain(..) {
+        for (job, outcome) in self.mover.ended.drain(..) {
             match outcome {
                 Ok(()) => state.progress += 1,
-                Err(error) => state.failures = (state.failures.0 + 1, Some(error)),
+                Err(error) => {
+                    (state.failures, self.has_failed) = ((state.failures.0 + 1, Some(error)), true)
+                }
             }
             if let Ok(device) = state.device(job.device) {
                 device.end_job(job, outcome.is_ok());
             }
         }
-        has_news
+        state.wake_waiters();
     }
 
-    fn begin(&mut self, mut job: Job, context: Result<Context>) {
-        let queued = context.and_then(|context| {
-            context.within(|| {
-                job.prepare()?;
-                job.direction()
-                    .map(|direction| self.queue_copy(&job, direction, context))
-                    .transpose()
-            })
-        });
-        match queued {
-            Ok(Some((link, event))) => self.links[link].copies.push_back((job, event)),
-            Ok(None) => self.ended.push((job, Ok(()))),
-            Err(error) => {
-                job.undo();
-                self.ended.push((job, Err(error)));
-            }
-        }
-    }
-
-    /// Returns the index of the link, and an event behind the copy.
-    fn queue_copy(
-        &mut self,
-        job: &Job,
-        direction: Direction,
-        context: Context,
-    ) -> Result<(usize, Event)> {
-        let device = job.device;
-        let known = self
-            .links
-            .iter()
-            .position(|link| (link.device, link.direction) == (device, direction));
-        if known.is_none() {
-            let (copies, spare_events) = Default::default();
-            self.links.push(Link {
-                device,
-                direction,
-                context,
-                stream: context.new_stream()?,
-                copies,
-                spare_events,
-            });
-        }
-        let index = known.unwrap_or(self.links.len() - 1);
-        let link = &mut self.links[index];
-        let event = link
-            .spare_events
-            .pop()
-            .map_or_else(|| link.context.new_event(CU_EVENT_DISABLE_TIMING), Ok)?;
-        job.copy(link.stream)
-            .and_then(|()| event.record(link.stream))
-            .inspect_err(|_| {
-                link.spare_events.push(event);
-                // Part of the copy may be queued.
-                link.context.wait_out(link.stream);
-            })?;
-        Ok((index, event))
-    }
-
-    /// Waits for the copies in flight, which depend on nothing else.
+    /// Finishes the moves under way, which depend on nothing else.
     fn settle(&mut self) {
         let _relaxed = RelaxedCapture::begin();
-        self.poll_copies();
-        while self.links.iter().any(|link| !link.copies.is_empty()) {
+        loop {
+            self.mover.grant();
+            self.mover.unmap();
+            self.report(&mut state::lock());
+            if !self.mover.is_copying() && !self.mover.has_work() {
+                return;
+            }
             std::thread::sleep(POLL);
-            self.poll_copies();
         }
-        let mut state = state::lock();
-        self.report(&mut state);
-        state.wake_waiters();
     }
 
     /// Lets go of everything that belonged to a context which has ended.
     pub fn forget_context(&mut self, context: Context, state: &mut State) {
         self.receive();
         self.report(state);
-        self.links.retain(|link| link.context != context);
+        self.mover.forget_context(context);
         let of_context = self
             .fences
             .extract_if(.., |queue| queue[0].lane.context == context);
@@ -324,22 +247,21 @@ impl Worker {
 }
 
 impl State {
-    fn next_job(&mut self) -> Option<Job> {
-        for device in self
+    fn take_jobs(&mut self, mover: &mut Mover) {
+        for (&ordinal, device) in self
             .devices
-            .values_mut()
-            .filter(|device| device.pager.is_some())
+            .iter_mut()
+            .filter(|(_, device)| device.pager.is_some())
         {
             device.strip_spares();
             device.stock.shed_frames(device.frame_limit());
+            let Some(&(context, _)) = self.contexts.iter().find(|(_, on)| *on == ordinal) else {
+                continue;
+            };
+            while let Some(job) = device.next_job(ordinal, context) {
+                mover.accept(job);
+                self.mode.note_move();
+            }
         }
-        let contexts = &self.contexts;
-        let mut reachable = self
-            .devices
-            .iter_mut()
-            .filter(|(ordinal, _)| contexts.iter().any(|(_, on)| on == *ordinal));
-        let job = reachable.find_map(|(&ordinal, device)| device.next_job(ordinal))?;
-        self.mode.note_move();
-        Some(job)
     }
 }
