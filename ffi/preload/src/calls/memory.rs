@@ -60,15 +60,24 @@ pub unsafe fn allocate(call: &Call<impl Real>, address: *mut u64, bytes: usize) 
     // SAFETY: the program's output.
     unsafe { required(address) }?;
     if is_for_communication() {
-        return paged::allocate_unpaged(context, bytes as u64, || {
-            // SAFETY: the driver has written the address by then.
-            call.forward().map(|()| span(unsafe { *address }, bytes))
-        });
+        // SAFETY: the program's output.
+        return unsafe { allocate_unpaged(call, address, bytes) };
     }
     let start = paged::allocate(context, bytes as u64)?;
     // SAFETY: checked above.
     unsafe { *address = start };
     Ok(())
+}
+
+/// Leaves an allocation to the driver, and takes it out of the budget.
+pub unsafe fn allocate_unpaged(call: &Call<impl Real>, address: *mut u64, bytes: usize) -> Result {
+    let Some(context) = served_context() else {
+        return call.forward();
+    };
+    paged::allocate_unpaged(context, bytes as u64, || {
+        // SAFETY: the driver has written the address by then.
+        call.forward().map(|()| span(unsafe { *address }, bytes))
+    })
 }
 
 pub unsafe fn allocate_pitched(

@@ -6,10 +6,10 @@ use std::sync::{LazyLock, Mutex};
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 
-use super::{foreign, memory, required};
+use super::{memory, required};
 use crate::driver::{Context, Result, Stream, output};
 use crate::interpose::{Call, Real};
-use crate::paged::{self, Foreign, Pool};
+use crate::paged::{self, Pool};
 use crate::runtime::lock;
 use crate::{dispatch, driver};
 
@@ -62,10 +62,8 @@ pub unsafe fn allocate(
             *address = paged::allocate_in_order(context, stream, pool, bytes as u64)?;
             Ok(())
         }
-        // SAFETY: the driver has written the address by then.
-        None => call
-            .forward()
-            .and_then(|()| foreign::note(unsafe { *address }, bytes, Foreign::Opaque)),
+        // SAFETY: the program's output.
+        None => unsafe { memory::allocate_unpaged(call, address, bytes) },
     }
 }
 

@@ -88,6 +88,7 @@ fn reserve() -> Result<Reservation> {
 
 pub struct Device {
     pub page_bytes: u64,
+    pub card_bytes: u64,
     pub budget: u64,
     /// Left free on the card for what the driver takes later: code, stacks and libraries' state.
     reserve: u64,
@@ -154,6 +155,7 @@ impl Device {
         counters().budget_bytes.fetch_add(budget, Relaxed);
         Ok(Self {
             page_bytes,
+            card_bytes: total,
             budget,
             reserve,
             unpaged_bytes: 0,

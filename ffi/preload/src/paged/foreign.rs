@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys_shim::cuda::*;
@@ -133,12 +134,18 @@ impl Locked {
         let Ok(device) = self.device(ordinal) else {
             return take(self);
         };
-        if device.unpaged_bytes.saturating_add(bytes) > device.budget {
-            log!(
-                Warn,
-                "memory that cannot be paged, such as NCCL's buffers, needs more than the GPU budget"
-            );
-            return Err(CUDA_ERROR_OUT_OF_MEMORY);
+        // The driver will refuse this, and nothing need be paged out for it.
+        if bytes > device.card_bytes {
+            return take(self);
+        }
+        if device.unpaged_bytes + bytes > device.budget {
+            static ONCE: Once = Once::new();
+            ONCE.call_once(|| {
+                log!(
+                    Warn,
+                    "memory that cannot be paged (NCCL's, a graph's own) exceeds the GPU budget"
+                )
+            });
         }
         device.unpaged_bytes += bytes;
         let taken = self.give_up_frames(ordinal).and_then(|()| take(self));
