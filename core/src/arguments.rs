@@ -2,13 +2,11 @@
 
 use core::ops::Range;
 
-/// Bytes compared with no branch between them, so that the compiler can use vector instructions.
-const STRIDE: usize = 128;
-
 /// Calls `found(offset, address)` for each 8-byte word of `bytes` whose value lies in `addresses`.
 ///
 /// `position` is where `bytes` begins in device memory or among a kernel's parameters. Only words
 /// that are aligned there count, since the GPU cannot load any other as a pointer.
+#[inline]
 pub fn find_addresses(
     bytes: &[u8],
     position: u64,
@@ -23,21 +21,10 @@ pub fn find_addresses(
         addresses.start,
         addresses.end.saturating_sub(addresses.start),
     );
-    // The high half alone rules out nearly everything, and 32-bit comparisons vectorise everywhere.
-    let lowest_high = (lowest >> 32) as u32;
-    let high_span = ((addresses.end >> 32) as u32).wrapping_sub(lowest_high);
-    for (stride_index, stride) in aligned.chunks(STRIDE).enumerate() {
-        let halves = stride.as_chunks::<4>().0.iter();
-        let is_near =
-            |half: &[u8; 4]| u32::from_le_bytes(*half).wrapping_sub(lowest_high) <= high_span;
-        if !halves.fold(false, |any, half| any | is_near(half)) {
-            continue;
-        }
-        for (word_index, word) in stride.as_chunks::<8>().0.iter().enumerate() {
-            let address = u64::from_le_bytes(*word);
-            if address.wrapping_sub(lowest) < span {
-                found(skipped + stride_index * STRIDE + word_index * 8, address);
-            }
+    for (index, word) in aligned.as_chunks::<8>().0.iter().enumerate() {
+        let address = u64::from_le_bytes(*word);
+        if address.wrapping_sub(lowest) < span {
+            found(skipped + index * 8, address);
         }
     }
 }

@@ -120,22 +120,23 @@ impl Module {
         if let Some((_, ranges)) = variables.places.iter().find(|(owner, _)| *owner == context) {
             return Some(ranges.clone());
         }
-        // The linker may have dropped a variable that nothing uses.
+        // A variable that the driver cannot name may still be there, so that counts as not knowing.
         let found = variables
             .names
             .iter()
             .map(|name| self.locate(name, context));
-        let found = found.filter(|range| {
-            if range.is_err() {
+
+        let found = found.collect::<Result<Arc<[_]>>>();
+        variables.is_unreadable = found == Err(CUDA_ERROR_NOT_FOUND);
+        let ranges = found
+            .inspect_err(|error| {
                 log!(
-                    Debug,
-                    "a variable was not found: {range:?} of {:?}",
-                    variables.names.first()
-                );
-            }
-            *range != Err(CUDA_ERROR_NOT_FOUND)
-        });
-        let ranges: Arc<[_]> = found.collect::<Result<_>>().ok()?;
+                    Info,
+                    "a module's variables cannot be found (CUDA error {})",
+                    error.0
+                )
+            })
+            .ok()?;
         variables.places.push((context, ranges.clone()));
         Some(ranges)
     }

@@ -1,6 +1,6 @@
 //! Learning when queued work has finished, from events recorded behind it.
 //!
-//! An event costs a third of a launch, so one serves a batch of small operations.
+//! Each event also costs a turn of the worker, so one serves a batch of small operations.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::driver::{Context, Event, EventPool, Result, Stream};
 
 /// A batch is closed at either limit, so that it never keeps much memory from moving.
 const BATCH_BYTES: u64 = 16 << 20;
-const BATCH_OPERATIONS: usize = 32;
+const BATCH_OPERATIONS: usize = 64;
 
 /// One queue of the GPU's work.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -197,15 +197,10 @@ impl Locked {
     /// so that two threads cannot each hold what the other waits for.
     fn claim(&mut self, kind: u64, operands: &[Operand], access: Access) -> Result<Claims> {
         let mut claims = Claims::default();
-        let mut next = 0;
-        while let Some(&ordinal) = self
-            .devices
-            .range(next..)
-            .next()
-            .map(|(ordinal, _)| ordinal)
-        {
-            next = ordinal + 1;
-            let touches = self.touches_on(ordinal, operands);
+        let ordinals: SmallList<CUdevice, 8> = self.devices.keys().copied().collect();
+        for &ordinal in ordinals.iter() {
+            let mut touches = SmallList::default();
+            self.add_touches(ordinal, operands, &mut touches);
             let Some(pager) = self
                 .pager(ordinal)
                 .filter(|_| !touches.is_empty() || access == Access::Anywhere)
@@ -227,8 +222,12 @@ impl Locked {
         Ok(claims)
     }
 
-    fn touches_on(&self, ordinal: CUdevice, operands: &[Operand]) -> SmallList<Touch, 16> {
-        let mut touches = SmallList::default();
+    fn add_touches(
+        &self,
+        ordinal: CUdevice,
+        operands: &[Operand],
+        touches: &mut SmallList<Touch, 16>,
+    ) {
         for Operand { range, place, .. } in operands
             .iter()
             .filter(|operand| ordinal_at(operand.range.start) == Some(ordinal))
@@ -251,7 +250,6 @@ impl Locked {
                 });
             }
         }
-        touches
     }
 
     fn wait_for(&mut self, ordinal: CUdevice, ticket: Ticket) -> Result {

@@ -26,6 +26,8 @@ use crate::runtime;
 pub const PATIENCE: Duration = Duration::from_secs(3);
 /// How often a thread looks at what nobody will announce.
 pub const POLL: Duration = Duration::from_micros(50);
+/// The lock is mostly held for microseconds, and being put to sleep and woken takes longer than this.
+const SPIN: Duration = Duration::from_micros(40);
 /// A wait ends in an error once this many moves have failed during it. Fewer may be passing faults.
 const FAILURES_TOLERATED: u64 = 8;
 
@@ -99,7 +101,21 @@ impl State {
 pub struct Locked(Option<MutexGuard<'static, State>>);
 
 pub fn lock() -> Locked {
-    Locked(Some(runtime::lock(&STATE)))
+    let try_for_a_while = || {
+        let began = Instant::now();
+        std::iter::repeat_with(|| {
+            (0..16).for_each(|_| std::hint::spin_loop());
+            STATE.try_lock().ok()
+        })
+        .find(|guard| guard.is_some() || began.elapsed() > SPIN)?
+    };
+    Locked(Some(
+        STATE
+            .try_lock()
+            .ok()
+            .or_else(try_for_a_while)
+            .unwrap_or_else(|| runtime::lock(&STATE)),
+    ))
 }
 
 impl Locked {
