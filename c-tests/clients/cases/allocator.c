@@ -209,3 +209,19 @@ CASE(allocator, running_out, "special") {
     train(tensors, count / 2, 1, launch_mix, gpu->stream);
     for (int i = 0; i < count / 2; i++) release(tensors[i]);
 }
+
+/* A table that was made in one period must hold in the next. */
+CASE(allocator, outgrows_the_budget_and_fits_again, "pages alone") {
+    Tensor kept = filled(PIECE), table = tensor(sizeof(Operands));
+    Operands entry = operands(kept, kept, kept);
+    for (int period = 0; period < 3; period++) {
+        oversubscribe(launch_mix, gpu->stream);
+        for (int i = 0; i < 600; i++) pause_stream(gpu->stream, 0);
+        if (period == 0) CHECK(cuMemcpyHtoDAsync_v2(table.address, &entry, sizeof entry, gpu->stream));
+        pause_stream(gpu->stream, 20);
+        LAUNCH(kernel("mix_table"), gpu->stream, &table.address, &(uint64_t){1});
+        expect_mix(kept, kept, kept);
+    }
+    FINISH(kept);
+    release(table);
+}

@@ -121,12 +121,12 @@ static void look_harmless(CUdeviceptr table) {
     CHECK(cuStreamSynchronize(gpu->stream));
 }
 
-static void empty_at_first(bool by_kernel) {
+static void empty_at_first(bool on_device) {
     Tensor table = tensor(PIECE);
     begin();
     CHECK(cuMemsetD8Async(table.address, 0, PIECE, gpu->stream));
     look_harmless(table.address);
-    by_kernel ? write_by_kernel(table.address) : upload(table.address, &entry, sizeof entry);
+    on_device ? write_by_kernel(table.address) : upload(table.address, &entry, sizeof entry);
     use_table(table.address);
     release(table);
 }
@@ -165,6 +165,111 @@ CASE(hidden, table_larger_than_the_budget, "pages hidden") {
     FINISH(source);
     release(table);
 }
+
+/* The kernel that moves the table has only ever been seen to move plain numbers. */
+CASE(hidden, table_copied_by_an_ordinary_kernel, "pages hidden") {
+    Tensor original = filled(4096), zeros = tensor(4096), table = tensor(4096);
+    Operands copying = operands(table, zeros, original);
+    begin();
+    CHECK(cuMemsetD8Async(zeros.address, 0, 4096, gpu->stream));
+    crowd_out(gpu->stream);
+    for (int i = 0; i < 24; i++) launch_mix(&copying, gpu->stream);
+    write_by_kernel(original.address);
+    launch_mix(&copying, gpu->stream);
+    CHECK(cuMemsetD8Async(original.address, 0, 4096, gpu->stream));
+    use_table(table.address);
+    release(original);
+    release(zeros);
+    release(table);
+}
+
+/* As an integer `arange`, which is given an address only when it builds a table. */
+CASE(hidden, writer_given_numbers_at_first, "pages hidden") {
+    Tensor table = tensor(sizeof entry);
+    crowd_out(gpu->stream);
+    for (uint64_t i = 0; i < 24; i++) LAUNCH(kernel("write_table"), gpu->stream, &table.address, &i, &i, &i, &i);
+    begin();
+    write_by_kernel(table.address);
+    use_table(table.address);
+    release(table);
+}
+
+/* No one transfer carries a whole address. */
+CASE(hidden, table_written_in_halves, "pages hidden") {
+    for (int by_fill = 0; by_fill < 2; by_fill++) {
+        Tensor table = filled(sizeof entry);
+        uint32_t halves[8];
+        begin();
+        crowd_out(gpu->stream);
+        memcpy(halves, &entry, sizeof entry);
+        for (int i = 0; i < 8; i++) {
+            CUdeviceptr at = table.address + 4 * i;
+            by_fill ? CHECK(cuMemsetD32Async(at, halves[i], 1, gpu->stream)) : upload(at, &halves[i], 4);
+        }
+        use_table(table.address);
+        release(table);
+    }
+}
+
+CASE(hidden, table_in_a_large_upload, "pages hidden") {
+    Tensor large = tensor(PIECE);
+    begin();
+    crowd_out(gpu->stream);
+    expect_fill(large, 0);
+    memcpy((char *)large.expected + PIECE - sizeof entry, &entry, sizeof entry);
+    upload(large.address, large.expected, PIECE);
+    use_table(large.address + PIECE - sizeof entry);
+    FINISH(large);
+}
+
+/* The table is written before there is any memory at its addresses. */
+CASE(hidden, table_older_than_its_targets, "pages hidden") {
+    Tensor table = tensor(sizeof entry), late = tensor_at(reserve(PIECE), PIECE);
+    crowd_out(gpu->stream);
+    entry = operands(late, late, late);
+    upload(table.address, &entry, sizeof entry);
+    CUmemHandle handle = map_new(late.address, PIECE, on_device(0));
+    fill(late, gpu->stream);
+    crowd_out(gpu->stream);
+    LAUNCH(kernel("mix_table"), gpu->stream, &table.address, &(uint64_t){1});
+    expect_mix(late, late, late);
+    VERIFY(late, gpu->stream);
+    unmap_and_release(late.address, PIECE, handle);
+    CHECK(cuMemAddressFree(late.address, PIECE));
+    free(late.expected);
+    release(table);
+}
+
+/* When the reader is launched, the table is still empty. */
+static void fill_pinned_table_late(void (*queue_writer)(Operands *)) {
+    Operands *table = pinned(4096);
+    begin();
+    crowd_out(gpu->stream);
+    for (int round = 0; round < 4; round++) {
+        CHECK(cuStreamSynchronize(gpu->stream));
+        memset(table, 0, 4096);
+        pause_stream(gpu->stream, 20);
+        queue_writer(table);
+        crowd_out(gpu->side);
+        LAUNCH(kernel("mix_table"), gpu->stream, &table, &(uint64_t){1});
+        expect_mix(target, source, target);
+    }
+    FINISH(target);
+    FINISH(source);
+    CHECK(cuMemFreeHost(table));
+}
+
+static void store_entry(void *table) { *(Operands *)table = entry; }
+static void by_host_function(Operands *table) { CHECK(cuLaunchHostFunc(gpu->stream, store_entry, table)); }
+static void by_kernel(Operands *table) { write_by_kernel((CUdeviceptr)table); }
+static void by_download(Operands *table) {
+    upload(variable("device_operands"), &entry, sizeof entry);
+    CHECK(cuMemcpyDtoHAsync_v2(table, variable("device_operands"), sizeof entry, gpu->stream));
+}
+
+CASE(hidden, pinned_table_from_a_host_function, "pages hidden alone") { fill_pinned_table_late(by_host_function); }
+CASE(hidden, pinned_table_from_a_kernel, "pages hidden") { fill_pinned_table_late(by_kernel); }
+CASE(hidden, pinned_table_from_a_download, "pages hidden") { fill_pinned_table_late(by_download); }
 
 CASE(hidden, pinned_table, "pages hidden") {
     Operands *table = memset(pinned(4096), 0, 4096);
@@ -249,5 +354,31 @@ CASE(hidden, table_in_a_graph, "pages hidden") {
     FINISH(source);
     CHECK(cuGraphExecDestroy(executable));
     CHECK(cuGraphDestroy(graph));
+    release(table);
+}
+
+/* As PyTorch captures a batched operation: each replay uploads whatever the host has staged. */
+CASE(hidden, table_uploaded_by_a_graph, "pages hidden") {
+    CUgraph graph;
+    CUgraphExec executable;
+    Operands *staging = memset(pinned(4096), 0, 4096);
+    Tensor table = tensor(sizeof entry);
+    crowd_out(gpu->stream);
+    CHECK(cuStreamBeginCapture_v2(gpu->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    upload(table.address, staging, sizeof entry);
+    LAUNCH(kernel("mix_table"), gpu->stream, &table.address, &(uint64_t){1});
+    CHECK(cuStreamEndCapture(gpu->stream, &graph));
+    CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    for (int i = 0; i < 24; i++) CHECK(cuGraphLaunch(executable, gpu->stream));
+    CHECK(cuStreamSynchronize(gpu->stream));
+    begin();
+    crowd_out(gpu->stream);
+    *staging = entry;
+    CHECK(cuGraphLaunch(executable, gpu->stream));
+    expect_mix(target, source, target);
+    use_table(table.address);
+    CHECK(cuGraphExecDestroy(executable));
+    CHECK(cuGraphDestroy(graph));
+    CHECK(cuMemFreeHost(staging));
     release(table);
 }

@@ -28,6 +28,30 @@ CASE(process, fork_while_paging, "pages") {
     FINISH(it);
 }
 
+static void *keep_paging(void *shared) {
+    use_gpu(shared);
+    for (int i = 0; i < 6; i++) crowd_out(gpu->side);
+    return NULL;
+}
+
+/* The child may inherit any lock that the other thread holds. */
+CASE(process, fork_beside_a_launching_thread, "pages") {
+    pthread_t thread;
+    Tensor it = filled(PIECE);
+    crowd_out(gpu->stream);
+    REQUIRE(!pthread_create(&thread, NULL, keep_paging, gpu));
+    for (int round = 0; round < 12; round++) {
+        pid_t child = fork();
+        if (child == 0) {
+            REQUIRE(cuMemFree_v2(it.address) && cuMemsetD8_v2(it.address, 0, 4) && cuStreamDestroy_v2(gpu->side));
+            exit(0);
+        }
+        await_success(child);
+    }
+    REQUIRE(!pthread_join(thread, NULL));
+    FINISH(it);
+}
+
 CASE(process, fork_before_cuda, "pages bare") {
     pid_t child = fork();
     enter_device(0);
