@@ -121,16 +121,15 @@ CASE(stream, host_function, "pages") {
     CHECK(cuMemFreeHost(pair[1].expected));
 }
 
-/* The held stream goes on only when this thread says so, and that comes after more launches. */
+/* The held stream goes on only when this thread says so, and that comes after a launch that wants
+ * every frame. */
 CASE(stream, held_until_the_host_says, "pages") {
     uint32_t *flag = memset(pinned(4), 0, 4);
-    Tensor target = filled(MIB), other = filled(PIECE);
-    mix(target, target, target, gpu->stream);
-    crowd_out(gpu->stream);
+    Tensor target = filled(MIB), other = filled(BUDGET);
+    for (int i = 0; i < 3; i++) mix(target, target, target, gpu->stream);
     CHECK(cuStreamSynchronize(gpu->stream));
     CHECK(cuStreamWaitValue32_v2(gpu->side, (CUdeviceptr)flag, 1, CU_STREAM_WAIT_VALUE_EQ));
     mix(target, target, target, gpu->side);
-    crowd_out(gpu->stream);
     mix(other, other, other, gpu->stream);
     __atomic_store_n(flag, 1, __ATOMIC_RELEASE);
     order(gpu->side, gpu->stream);

@@ -18,11 +18,18 @@ struct Built {
 
 static BUILT: LazyLock<Built> = LazyLock::new(|| {
     let clients = repository().join("c-tests/clients");
-    let cases = fs::read_dir(clients.join("cases")).unwrap().map(|entry| entry.unwrap().path());
+    let cases = fs::read_dir(clients.join("cases"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let sources = cases.chain(["gpu.c", "tensor.c"].map(|name| clients.join(name)));
     let c10 = library("c10").arg("-Wl,-soname,libc10.so").build();
     Built {
-        client: sources.fold(cuda_program("clients/main.c").arg("-ftree-vectorize"), CProgram::arg).build(),
+        client: sources
+            .fold(
+                cuda_program("clients/main.c").arg("-ftree-vectorize"),
+                CProgram::arg,
+            )
+            .build(),
         c10_cuda: library("c10_cuda").link(&c10).build(),
         c10,
     }
@@ -45,7 +52,11 @@ pub fn plain(case: &str) -> Run {
 
 /// Under ulms, which is to print nothing but errors.
 pub fn paged(case: &str) -> Run {
-    plain(case).preloaded().env("ULMS_LOG_LEVEL", "error").env("ULMS_GPU_MEMORY", BUDGET.to_string()).env("ULMS_HOST_MEMORY", "1GiB")
+    plain(case)
+        .preloaded()
+        .env("ULMS_LOG_LEVEL", "error")
+        .env("ULMS_GPU_MEMORY", BUDGET.to_string())
+        .env("ULMS_HOST_MEMORY", "1GiB")
 }
 
 pub struct Case {
@@ -63,9 +74,18 @@ impl Case {
 pub fn ordinary_cases() -> Vec<Case> {
     let case = |line: &str| {
         let mut words = line.split_whitespace().map(String::from);
-        Case { name: words.next().unwrap(), traits: words.collect() }
+        Case {
+            name: words.next().unwrap(),
+            traits: words.collect(),
+        }
     };
-    plain("--list").succeed().stdout.lines().map(case).filter(|case| !case.is("special")).collect()
+    plain("--list")
+        .succeed()
+        .stdout
+        .lines()
+        .map(case)
+        .filter(|case| !case.is("special"))
+        .collect()
 }
 
 /// What must hold of every run under ulms that frees what it allocated.
@@ -78,8 +98,13 @@ pub fn assert_tidy(run: &Finished) {
 
 /// Checks every item, so that one failure does not hide the others.
 pub fn check_all<T>(items: impl IntoIterator<Item = T>, check: impl Fn(&T)) {
-    let passes = |item: T| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&item))).is_ok();
+    let passes =
+        |item: T| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&item))).is_ok();
     let outcomes: Vec<_> = items.into_iter().map(passes).collect();
     let failures = outcomes.iter().filter(|&&passed| !passed).count();
-    assert!(failures == 0 && !outcomes.is_empty(), "{failures} of {} failed", outcomes.len());
+    assert!(
+        failures == 0 && !outcomes.is_empty(),
+        "{failures} of {} failed",
+        outcomes.len()
+    );
 }

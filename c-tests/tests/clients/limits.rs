@@ -12,12 +12,19 @@ fn a_job_that_fits_pins_and_moves_nothing() {
 
 #[test]
 fn dead_tensors_are_never_copied() {
-    check_all(["lifetime/dead_by_pytorch_report", "lifetime/dead_by_hook"], |case| {
-        plain(case).succeed();
-        let run = paged(case).succeed();
-        assert_tidy(&run);
-        assert_eq!((run.stat("bytes_in"), run.stat("bytes_out")), (0, 0), "{run}");
-    });
+    check_all(
+        ["lifetime/dead_by_pytorch_report", "lifetime/dead_by_hook"],
+        |case| {
+            plain(case).succeed();
+            let run = paged(case).succeed();
+            assert_tidy(&run);
+            assert_eq!(
+                (run.stat("bytes_in"), run.stat("bytes_out")),
+                (0, 0),
+                "{run}"
+            );
+        },
+    );
 }
 
 #[test]
@@ -38,18 +45,27 @@ fn a_job_larger_than_the_card_needs_ulms_and_no_settings() {
 #[test]
 fn an_allocation_past_the_host_limit_fails_and_loses_nothing() {
     let limit = 64 * MIB;
-    let run = paged("allocator/running_out").env("ULMS_HOST_MEMORY", limit.to_string()).succeed();
+    let run = paged("allocator/running_out")
+        .env("ULMS_HOST_MEMORY", limit.to_string())
+        .succeed();
     assert_tidy(&run);
     // The limit is on paged data. The search for addresses pins a little more.
     assert!(run.counter("peak_host_bytes") < limit + 2 * MIB, "{run}");
-    let line = run.stdout.lines().find_map(|line| line.strip_prefix("allocated "));
+    let line = run
+        .stdout
+        .lines()
+        .find_map(|line| line.strip_prefix("allocated "));
     let allocated: u64 = line.unwrap().parse().unwrap();
     assert!(allocated > BUDGET && allocated <= BUDGET + limit, "{run}");
 }
 
 #[test]
 fn an_allocation_fails_when_the_system_will_pin_no_more() {
-    assert_tidy(&paged("allocator/running_out").driver("HOST_MEMORY", "64MiB").succeed());
+    assert_tidy(
+        &paged("allocator/running_out")
+            .driver("HOST_MEMORY", "64MiB")
+            .succeed(),
+    );
 }
 
 #[test]

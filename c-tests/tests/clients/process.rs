@@ -12,15 +12,32 @@ use crate::harness::{assert_tidy, check_all, library, paged};
 #[test]
 fn a_program_without_cuda_is_unaffected() {
     let script = "echo text | /bin/cat; /bin/cat /proc/$$/maps | /bin/grep -c libcuda; exit 5";
-    let run = Run::new(Path::new("/bin/bash"), &["-c", script]).preloaded().finish();
-    assert_eq!((run.status.code(), &*run.stdout, &*run.stderr), (Some(5), "text\n0\n", ""));
+    let run = Run::new(Path::new("/bin/bash"), &["-c", script])
+        .preloaded()
+        .finish();
+    assert_eq!(
+        (run.status.code(), &*run.stdout, &*run.stderr),
+        (Some(5), "text\n0\n", "")
+    );
     assert!(run.files("stats").is_empty());
 }
 
 #[test]
 fn a_forked_worker_writes_no_statistics() {
-    assert_eq!(paged("process/fork_while_paging").succeed().files("stats").len(), 1);
-    assert_eq!(paged("process/fork_before_cuda").succeed().files("stats").len(), 2);
+    assert_eq!(
+        paged("process/fork_while_paging")
+            .succeed()
+            .files("stats")
+            .len(),
+        1
+    );
+    assert_eq!(
+        paged("process/fork_before_cuda")
+            .succeed()
+            .files("stats")
+            .len(),
+        2
+    );
 }
 
 #[test]
@@ -43,7 +60,11 @@ fn the_exit_status_survives_copies_in_flight() {
     ];
     check_all(endings, |&(case, code, signal)| {
         let run = paged(case).driver("COPY_US", "5000").finish();
-        assert_eq!((run.status.code(), run.status.signal(), &*run.stderr), (code, signal, ""), "{run}");
+        assert_eq!(
+            (run.status.code(), run.status.signal(), &*run.stderr),
+            (code, signal, ""),
+            "{run}"
+        );
     });
 }
 
@@ -69,7 +90,10 @@ fn a_driver_that_lacks_something_essential_gets_one_warning_and_no_paging() {
         ("LD_LIBRARY_PATH", old_driver.path()),
     ];
     check_all(lacking, |&(name, value)| {
-        let run = paged("hidden/uploaded_table").env("ULMS_LOG_LEVEL", "warn").env(name, value).succeed();
+        let run = paged("hidden/uploaded_table")
+            .env("ULMS_LOG_LEVEL", "warn")
+            .env(name, value)
+            .succeed();
         assert_eq!(run.stderr.lines().count(), 1, "{run}");
         assert_eq!(run.counter("peak_host_bytes"), 0, "{run}");
     });
@@ -78,10 +102,18 @@ fn a_driver_that_lacks_something_essential_gets_one_warning_and_no_paging() {
 #[test]
 fn a_driver_that_lacks_something_else_still_pages() {
     let lacking = [("MISSING", "export"), ("VERSION", "12040")];
-    let cases = ["hidden/library_variable_written_while_paging", "stream/thread_ends_with_work_queued"];
-    check_all(lacking.iter().flat_map(|lack| cases.map(|case| (lack, case))), |((setting, value), case)| {
-        let run = paged(case).driver(setting, value).succeed();
-        assert_tidy(&run);
-        assert!(run.stat("bytes_out") > 0, "{run}");
-    });
+    let cases = [
+        "hidden/library_variable_written_while_paging",
+        "stream/thread_ends_with_work_queued",
+    ];
+    check_all(
+        lacking
+            .iter()
+            .flat_map(|lack| cases.map(|case| (lack, case))),
+        |((setting, value), case)| {
+            let run = paged(case).driver(setting, value).succeed();
+            assert_tidy(&run);
+            assert!(run.stat("bytes_out") > 0, "{run}");
+        },
+    );
 }

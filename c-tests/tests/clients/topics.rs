@@ -6,7 +6,11 @@ use crate::harness::{Case, assert_tidy, check_all, ordinary_cases, paged, plain}
 
 fn check(case: &Case) {
     let run = plain(&case.name).succeed();
-    assert_eq!(run.counter("live_device_bytes"), 0, "the case itself leaks: {run}");
+    assert_eq!(
+        run.counter("live_device_bytes"),
+        0,
+        "the case itself leaks: {run}"
+    );
 
     let run = paged(&case.name).succeed();
     assert!(!run.stderr.contains("ulms"), "{run}");
@@ -38,10 +42,18 @@ topics!(allocator copy device graph hidden launch lifetime lookup process query 
 #[test]
 fn hidden_pointers_fail_without_their_protection() {
     let library = shared_library_with_feature("ulms-preload", "libulms_preload.so", "unprotected");
-    check_all(ordinary_cases().into_iter().filter(|case| case.is("hidden")), |case| {
-        let run = paged(&case.name).env("LD_PRELOAD", &library).finish();
-        assert!(!run.status.success() && run.stderr.contains("illegal access"), "{run}");
-    });
+    check_all(
+        ordinary_cases()
+            .into_iter()
+            .filter(|case| case.is("hidden")),
+        |case| {
+            let run = paged(&case.name).env("LD_PRELOAD", &library).finish();
+            assert!(
+                !run.status.success() && run.stderr.contains("illegal access"),
+                "{run}"
+            );
+        },
+    );
 }
 
 /// `CLIENT_SEEDS=1000` makes a longer search of it.
@@ -50,8 +62,14 @@ fn random_programs_under_several_budgets() {
     let seeds = std::env::var("CLIENT_SEEDS").map_or(12, |count| count.parse().unwrap());
     check_all(1..=seeds, |seed: &usize| {
         let budget = ["12MiB", "20MiB", "32MiB", "56MiB"][seed % 4];
-        let run = paged("random/program").env("CLIENT_SEED", seed.to_string()).env("ULMS_GPU_MEMORY", budget).succeed();
-        assert!(run.counter("peak_device_bytes") <= run.stat("budget_bytes"), "{run}");
+        let run = paged("random/program")
+            .env("CLIENT_SEED", seed.to_string())
+            .env("ULMS_GPU_MEMORY", budget)
+            .succeed();
+        assert!(
+            run.counter("peak_device_bytes") <= run.stat("budget_bytes"),
+            "{run}"
+        );
         assert_eq!(run.stat("allocated_bytes"), 0, "a leak in {run}");
     });
 }

@@ -128,6 +128,10 @@ impl State {
             Source::Unknown => (Some(Targets::Unknown), None),
             Source::Memory(from) => (self.tables.copy_of(from), self.read_upload(from, transfer)),
         };
+        // An address that is written in parts is in no one source. Some part begins inside its word,
+        // and any other changes a word that is then on record.
+        let word_at = |edge: u64| (!edge.is_multiple_of(8)).then(|| edge & !7..(edge | 7) + 1);
+        let last = word_at(to.end).filter(|word| self.tables.overlapping(word).next().is_some());
         if transfer.is_dense {
             self.tables.clear(to);
         }
@@ -135,6 +139,9 @@ impl State {
             .into_iter()
             .chain(read)
             .for_each(|targets| self.tables.add(to.clone(), targets));
+        for word in word_at(to.start).into_iter().chain(last) {
+            self.tables.add(word, Targets::Unknown);
+        }
     }
 
     /// What a source holds, if it is not memory whose tables are on record.
