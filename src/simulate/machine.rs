@@ -12,8 +12,8 @@ use super::{Event, Outcome};
 
 /// What the engine's steps cost on an H100, in nanoseconds.
 const ISSUE: f64 = 8_000.0;
-const MAP: f64 = 50_000.0;
-const UNMAP: f64 = 25_000.0;
+const MAP: f64 = 29_000.0;
+const UNMAP: f64 = 19_000.0;
 const COPY_CALL: f64 = 8_000.0;
 const WAKE: f64 = 20_000.0;
 /// How many operations the host can be ahead of the GPU.

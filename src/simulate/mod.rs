@@ -7,8 +7,10 @@ mod link;
 mod machine;
 mod program;
 mod reader;
+mod steps;
 
 use std::io::{self, Write};
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -18,6 +20,7 @@ use ulms_settings::{Amount, Size};
 
 pub use link::{Direction, Speeds};
 use program::Program;
+use steps::Survey;
 
 /// Predict from a trace what each memory budget would cost, with no GPU
 #[derive(clap::Args)]
@@ -92,7 +95,7 @@ pub enum Work {
 pub struct Outcome {
     /// The budget, in bytes.
     pub gpu_memory: u64,
-    /// The time between each two `step` records; with fewer than two, that of the whole trace.
+    /// The time of each step; if none is marked or found, that of the whole trace.
     pub step_seconds: Vec<f64>,
     /// The time of the whole trace.
     pub total_seconds: f64,
@@ -108,26 +111,49 @@ pub struct Outcome {
     pub peak_host_bytes: u64,
 }
 
-/// Simulates each budget in one pass over the trace. `observe` gets the events of all of them.
+/// Simulates the budgets side by side. `observe` gets the events of all of them.
 pub fn replay(
     trace: &Path,
     budgets: &[u64],
     speeds: Speeds,
     observe: &mut dyn FnMut(Event<'_>),
 ) -> Result<Vec<Outcome>> {
+    let failure = || format!("cannot simulate {}", trace.display());
+    let mut survey = Survey::default();
+    // A pipe can be read only once.
+    if trace.is_file() {
+        reader::read(trace, |record| Ok(survey.note(record))).with_context(failure)?;
+    }
+    let mut marker = survey.finish();
     let mut programs: Vec<_> = budgets
         .iter()
         .map(|&budget| Program::new(budget, speeds))
         .collect();
-    reader::read(trace, |record| {
+
+    let mut apply = |record: Record<'_>| {
         if let Record::Name { id, text } = record {
             observe(Event::Name { kernel: id, text });
         }
         programs
             .iter_mut()
             .try_for_each(|program| program.apply(record, observe))
-    })
-    .with_context(|| format!("cannot simulate {}", trace.display()))?;
+    };
+    if marker.is_some() {
+        apply(Record::Step)?;
+    }
+    let cut = reader::read(trace, |record| {
+        apply(record)?;
+        if marker
+            .as_mut()
+            .is_some_and(|marker| marker.ends_step(record))
+        {
+            apply(Record::Step)?;
+        }
+        Ok(ControlFlow::Continue(()))
+    });
+    if let Some(line) = cut.with_context(failure)? {
+        eprintln!("ulms: the trace is cut short in line {line}; using what comes before");
+    }
     Ok(programs.into_iter().map(Program::finish).collect())
 }
 

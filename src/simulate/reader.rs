@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::ops::ControlFlow;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use ulms_core::trace::{ParseError, Record, check_header};
@@ -13,8 +14,11 @@ use ulms_core::trace::{ParseError, Record, check_header};
 const LONGEST_LINE: u64 = 1 << 20;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-/// Visits each record. A trace that was cut short is read up to the cut.
-pub fn read(path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Result<()> {
+/// Visits each record. A trace that was cut short is read up to the cut, whose line is returned.
+pub fn read(
+    path: &Path,
+    mut visit: impl FnMut(Record<'_>) -> Result<ControlFlow<()>>,
+) -> Result<Option<u64>> {
     let mut file = BufReader::new(File::open(path)?);
     let is_gzip = file.fill_buf()?.starts_with(&GZIP_MAGIC);
     let bytes: Box<dyn Read> = if is_gzip {
@@ -25,6 +29,7 @@ pub fn read(path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Res
     let mut text = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes));
 
     let (mut bytes, mut addresses, mut has_header) = (Vec::new(), Vec::new(), false);
+    let mut cut = None;
     for number in 1u64.. {
         let at_line = || format!("line {number}");
         bytes.clear();
@@ -35,7 +40,7 @@ pub fn read(path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Res
         {
             Ok(0) => break,
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
-                report_cut(number);
+                cut = Some(number);
                 break;
             }
             result => result.with_context(at_line)?,
@@ -52,21 +57,16 @@ pub fn read(path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Res
             (bytes.len() as u64) < LONGEST_LINE,
             "line {number} is longer than 1 MiB"
         );
-        match Record::parse(&line, &mut addresses) {
-            Ok(None) => {}
-            Err(_) if !line.ends_with('\n') => report_cut(number),
-            record => record
-                .map_err(Into::into)
-                .and_then(|record| record.map_or(Ok(()), &mut visit))
-                .with_context(at_line)?,
+        let record = match Record::parse(&line, &mut addresses) {
+            Err(_) if !line.ends_with('\n') => return Ok(Some(number)),
+            record => record.with_context(at_line)?,
+        };
+        if let Some(record) = record
+            && visit(record).with_context(at_line)?.is_break()
+        {
+            break;
         }
     }
-    if !has_header {
-        bail!(ParseError::NotATrace);
-    }
-    Ok(())
-}
-
-fn report_cut(line: u64) {
-    eprintln!("ulms: the trace is cut short in line {line}; using what comes before");
+    ensure!(has_header, ParseError::NotATrace);
+    Ok(cut)
 }

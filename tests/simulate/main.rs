@@ -226,3 +226,16 @@ fn the_table_has_a_row_for_each_budget() {
         "{table}"
     );
 }
+
+#[test]
+fn steps_are_found_where_none_are_marked() {
+    for job in [
+        jobs::accumulation(true),
+        jobs::training(&[64, 48, 57, 40, 62], true),
+        jobs::sweeps(5, false),
+    ] {
+        let run = |text: &str| steps(&results(text.as_bytes(), &["--gpu-memory", "3GiB"])[0]);
+        let (marked, found) = (run(&job.text), run(&job.text.replace("step\n", "")));
+        assert_eq!(found[1..], marked[1..]);
+    }
+}

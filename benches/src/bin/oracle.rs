@@ -5,6 +5,9 @@
 //! page, starts each copy as early as it can, and pays nothing for mapping. Allocations of up to
 //! 2 MiB stay on the device, outside its budget.
 
+#[path = "../../../src/simulate/steps.rs"]
+mod steps;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::error::Error;
 use std::io::Read;
@@ -55,10 +58,22 @@ fn load(path: &str) -> Result<Job, Box<dyn Error>> {
     let (mut job, mut next, mut scratch) = (Job::default(), Operation::default(), Vec::new());
     let (mut allocations, mut blocks, mut live) = (BTreeMap::new(), BTreeMap::new(), 0);
     let mut users: HashMap<u64, u32> = HashMap::new();
+    let mut survey = steps::Survey::default();
+    for line in text.lines().skip(1) {
+        _ = Record::parse(line, &mut scratch)?.map(|record| survey.note(record));
+    }
+    let mut marker = survey.finish();
+    job.steps.extend(marker.is_some().then_some(0));
     for line in text.lines().skip(1) {
         let Some(mut record) = Record::parse(line, &mut scratch)? else {
             continue;
         };
+        if marker
+            .as_mut()
+            .is_some_and(|marker| marker.ends_step(record))
+        {
+            job.steps.push(job.operations.len() + 1);
+        }
         match record {
             Record::Alloc { address, bytes } => {
                 allocations.insert(address, bytes);

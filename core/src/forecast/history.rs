@@ -9,6 +9,8 @@ use rustc_hash::FxBuildHasher;
 
 /// Enough for a step of a large model with a dozen accumulated batches.
 const OPERATIONS: usize = 1 << 16;
+/// A job whose blocks are never idle for long needs only this many.
+const FEWEST_OPERATIONS: usize = 1 << 13;
 const USES: usize = 1 << 18;
 /// An operation's further blocks are not remembered.
 const USES_PER_OPERATION: usize = 1 << 10;
@@ -64,6 +66,8 @@ pub(super) struct History {
     forgotten_operations: u64,
     uses: VecDeque<Use>,
     forgotten_uses: u64,
+    /// The longest that a block is known to have been idle, in operations.
+    longest_idle: u64,
     /// The last use of each block, by its bounds. A block leaves when that use is forgotten.
     blocks: HashMap<(u64, u64), UseId, FxBuildHasher>,
     /// The same bounds in order, which only births and deaths need.
@@ -139,7 +143,7 @@ impl History {
     }
 
     pub fn record(&mut self, kind: u64, blocks: impl IntoIterator<Item = Range<u64>>) {
-        while self.operations.len() >= OPERATIONS || self.uses.len() + USES_PER_OPERATION > USES {
+        while self.is_full() {
             self.forget_oldest();
         }
         let first_use = self.use_ids().end;
@@ -160,6 +164,7 @@ impl History {
             if link == 0 {
                 self.bounds.insert((block.start, block.end));
             } else {
+                self.longest_idle = self.longest_idle.max(at - self[previous].at);
                 let before = self.use_mut(previous);
                 before.next = link;
                 age = u32::try_from(at - before.born()).unwrap_or(u32::MAX);
@@ -189,6 +194,16 @@ impl History {
             let last = self.use_mut(last);
             last.dies_after = (next_operation - last.at) as u32;
         }
+    }
+
+    fn is_full(&self) -> bool {
+        let len = self.operations.len();
+        let is_awaited = |id| self[id].next == 0 && self[id].dies_after == 0;
+        len >= OPERATIONS
+            || self.uses.len() + USES_PER_OPERATION > USES
+            || (len >= FEWEST_OPERATIONS
+                && len as u64 > 4 * self.longest_idle
+                && !self.uses_of(self.oldest()).any(is_awaited))
     }
 
     fn forget_oldest(&mut self) {

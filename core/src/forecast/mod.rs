@@ -68,7 +68,7 @@ impl Outlook {
     }
 }
 
-/// See the [module](self). It remembers the last 65,536 operations, in at most 16 MiB.
+/// See the [module](self). It remembers up to 65,536 operations, in at most 16 MiB.
 ///
 /// ```
 /// use ulms_core::forecast::{Fate, Forecast, Outlook};
