@@ -46,15 +46,17 @@ pub fn is_for_communication() -> bool {
         })
 }
 
-/// The current context, if the engine serves its device.
-pub fn served_context() -> Option<Context> {
-    Context::current()
-        .ok()
-        .filter(|&context| paged::serves(context))
+/// The current context, if the engine serves its device. A failure to find out is the call's error,
+/// since memory that went to the driver by accident could hold tables that nobody reads.
+pub fn served_context() -> Result<Option<Context>> {
+    match Context::current() {
+        Err(CUDA_ERROR_INVALID_CONTEXT) => Ok(None),
+        context => Ok(paged::serves(context?)?.then_some(context?)),
+    }
 }
 
 pub unsafe fn allocate(call: &Call<impl Real>, address: *mut u64, bytes: usize) -> Result {
-    let Some(context) = served_context().filter(|_| bytes > 0) else {
+    let Some(context) = served_context()?.filter(|_| bytes > 0) else {
         return call.forward();
     };
     // SAFETY: the program's output.
@@ -71,7 +73,7 @@ pub unsafe fn allocate(call: &Call<impl Real>, address: *mut u64, bytes: usize) 
 
 /// Leaves an allocation to the driver, and takes it out of the budget.
 pub unsafe fn allocate_unpaged(call: &Call<impl Real>, address: *mut u64, bytes: usize) -> Result {
-    let Some(context) = served_context() else {
+    let Some(context) = served_context()? else {
         return call.forward();
     };
     paged::allocate_unpaged(context, bytes as u64, || {
@@ -89,7 +91,7 @@ pub unsafe fn allocate_pitched(
     element_bytes: u32,
 ) -> Result {
     let is_valid = width > 0 && height > 0 && matches!(element_bytes, 4 | 8 | 16);
-    let Some(context) = served_context().filter(|_| is_valid) else {
+    let Some(context) = served_context()?.filter(|_| is_valid) else {
         return call.forward();
     };
     // SAFETY: the program's outputs.
@@ -115,7 +117,7 @@ pub fn free(call: &Call<impl Real>, address: u64) -> Result {
 pub unsafe fn report_free(call: &Call<impl Real>, free: *mut usize) -> Result {
     call.forward()?;
     // SAFETY: null, or just written by the driver.
-    if let (Some(free), Some(context)) = (unsafe { free.as_mut() }, served_context()) {
+    if let (Some(free), Some(context)) = (unsafe { free.as_mut() }, served_context()?) {
         *free = paged::free_bytes(context, *free as u64)? as usize;
     }
     Ok(())

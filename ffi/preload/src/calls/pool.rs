@@ -39,7 +39,7 @@ fn served(pool: Option<CUmemoryPool>, stream: Stream) -> Option<(Context, Pool)>
     let context = stream
         .context()
         .ok()
-        .filter(|&context| !is_captured(stream) && paged::serves(context))?;
+        .filter(|&context| !is_captured(stream) && paged::serves(context) == Ok(true))?;
     let device = context.device().ok()?;
     // SAFETY: `output` supplies the only pointer.
     let pool =

@@ -14,9 +14,9 @@ use crate::work::span;
 type Handle = CUmemGenericAllocationHandle;
 
 /// The current context, if the request is well formed and one that we serve. The driver gets the rest.
-fn served(bytes: usize, flags: u64) -> Option<Context> {
+fn served(bytes: usize, flags: u64) -> Result<Option<Context>> {
     let is_plain = bytes > 0 && (bytes as u64).is_multiple_of(GRANULE) && flags == 0;
-    memory::served_context().filter(|_| is_plain && !memory::is_for_communication())
+    Ok(memory::served_context()?.filter(|_| is_plain && !memory::is_for_communication()))
 }
 
 pub unsafe fn reserve(
@@ -27,7 +27,7 @@ pub unsafe fn reserve(
     flags: u64,
 ) -> Result {
     let is_valid = !address.is_null() && (alignment == 0 || alignment.is_power_of_two());
-    let context = served(bytes, flags).filter(|_| is_valid);
+    let context = served(bytes, flags)?.filter(|_| is_valid);
     let Some(start) =
         context.and_then(|context| mappings::reserve(context, bytes as u64, alignment as u64))
     else {
@@ -63,7 +63,7 @@ pub unsafe fn create(
     };
     let is_ours = properties.allocFlags.compressionType == 0
         && properties.allocFlags.usage == 0
-        && served(bytes, flags)
+        && served(bytes, flags)?
             .is_some_and(|context| context.device() == Ok(properties.location.id));
     if !is_ours {
         return paged::with_room(properties.location.id, bytes as u64, || call.forward());

@@ -23,14 +23,12 @@ impl State {
 }
 
 /// Whether the engine serves the context's device. The first call for a device finds out.
-pub fn serves(context: Context) -> bool {
+pub fn serves(context: Context) -> Result<bool> {
     if settings().engine != Engine::Paged {
-        return false;
+        return Ok(false);
     }
     let mut state = lock();
-    let Ok(ordinal) = state.note_context(context) else {
-        return false;
-    };
+    let ordinal = state.note_context(context)?;
     if !state.devices.contains_key(&ordinal) && !state.refused.contains(&ordinal) {
         let _relaxed = RelaxedCapture::begin();
         match Device::open(ordinal, context) {
@@ -44,7 +42,7 @@ pub fn serves(context: Context) -> bool {
             }
         }
     }
-    state.devices.contains_key(&ordinal)
+    Ok(state.devices.contains_key(&ordinal))
 }
 
 pub fn is_open_to(owner: CUdevice, peer: CUdevice) -> bool {
@@ -54,7 +52,7 @@ pub fn is_open_to(owner: CUdevice, peer: CUdevice) -> bool {
 }
 
 pub fn open_to_context(owner: Context, peer: Context) -> Result {
-    if !serves(owner) {
+    if !serves(owner)? {
         return Ok(());
     }
     let peer = lock().note_context(peer)?;
