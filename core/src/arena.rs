@@ -4,7 +4,7 @@ use alloc::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 use core::ops::Range;
 
 /// The driver aligns every allocation to this, and programs rely on it.
-const SMALL_ALIGNMENT: u64 = 512;
+pub const SMALL_ALIGNMENT: u64 = 512;
 /// The driver rounds allocations of over half this size up to a multiple of it. Doing the same means
 /// that a job which fits without paging also fits with it.
 pub const GRANULE: u64 = 2 << 20;

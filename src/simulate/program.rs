@@ -277,9 +277,8 @@ impl Program {
     fn resize(&mut self, observe: Observer<'_>) {
         let pages = self.arena.occupied_pages().len();
         if let Some(pager) = &mut self.machine.pager {
-            let excess = pages.saturating_sub(self.frames);
-            let slack = excess / 4 + ((256 << 20) / self.page_bytes).max(2) as usize;
-            pager.set_capacity(self.frames, (excess + slack).max(pager.slots_in_use()));
+            let (_, slots) = ulms_core::paging::slots_for(pages, self.frames, self.page_bytes);
+            pager.set_capacity(self.frames, slots.max(pager.slots_in_use()));
         } else {
             self.machine
                 .note_memory(self.machine.end(), pages, 0, observe);

@@ -40,6 +40,24 @@ pub fn page_bytes_for(budget: u64) -> u64 {
     }
 }
 
+/// A page can leave only when a slot is free, so there must be some to spare.
+pub const LEAST_SPARE_SLOTS: usize = 2;
+
+/// The slots that `pages` need beside `frames`: the least that works, and enough to evict ahead of need.
+pub fn slots_for(pages: usize, frames: usize, page_bytes: u64) -> (usize, usize) {
+    const AHEAD_BYTES: u64 = 256 << 20;
+    match pages.saturating_sub(frames) {
+        0 => (0, 0),
+        excess => {
+            let ahead = excess / 16 + (frames / 4).min((AHEAD_BYTES / page_bytes) as usize);
+            (
+                excess + LEAST_SPARE_SLOTS,
+                excess + ahead.max(LEAST_SPARE_SLOTS),
+            )
+        }
+    }
+}
+
 /// A kernel, copy or fill.
 #[derive(Clone, Copy, Debug)]
 pub struct Operation<'a> {

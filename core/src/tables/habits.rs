@@ -9,6 +9,9 @@ pub type Position = u32;
 /// Launches that are watched whatever their arguments.
 const LAUNCHES_WATCHED: u8 = 2;
 
+/// How many launches in a row may find no table where there once was one, before we stop looking.
+const TABLES_EXPECTED: u8 = 3;
+
 /// What is known of one kernel, or one graph.
 ///
 /// A kernel can only write addresses that it was given. So a launch is watched when it is given one
@@ -21,11 +24,13 @@ pub struct Habits {
     seen: Vec<u8>,
     /// Positions whose blocks the kernel writes addresses to: always, and only when given a table.
     written: [Vec<Position>; 2],
+    /// Positions that have lately held a table, and how many more times each is worth searching.
+    expected: Vec<(Position, u8)>,
 }
 
 impl Habits {
     /// Notes a launch, given the position of each live block and whether that holds a table.
-    /// True if its blocks must be searched for addresses once it has run.
+    /// True if its blocks must be searched for addresses, before it runs and after.
     pub fn must_watch(&mut self, blocks: impl Iterator<Item = (Position, bool)> + Clone) -> bool {
         let has_table = blocks.clone().any(|(_, is_table)| is_table);
         let mut is_new = self.launches < LAUNCHES_WATCHED;
@@ -40,6 +45,22 @@ impl Habits {
             self.seen[position] |= way;
         }
         is_new
+    }
+
+    /// Notes whether the block at `position` is known to hold a table. True if it is not, but should
+    /// be searched before the launch because this kernel is usually given one there.
+    pub fn misses_table(&mut self, position: Position, is_table: bool) -> bool {
+        let known = self.expected.iter_mut().find(|(at, _)| *at == position);
+        match (known, is_table) {
+            (Some((_, searches)), true) => *searches = TABLES_EXPECTED,
+            (None, true) => self.expected.push((position, TABLES_EXPECTED)),
+            (Some((_, searches @ 1..)), false) => {
+                *searches -= 1;
+                return true;
+            }
+            _ => {}
+        }
+        false
     }
 
     /// A watched launch could not be searched, so the next one is.
@@ -85,6 +106,17 @@ mod tests {
                 [true, false, false]
             );
         }
+    }
+
+    #[test]
+    fn a_table_is_expected_for_a_few_launches_after_the_last_one() {
+        let mut habits = Habits::default();
+        let given = [false, true, false, false, false, false, true, false];
+        let searched = given.map(|is_table| habits.misses_table(5, is_table));
+        assert_eq!(
+            searched,
+            [false, false, true, true, true, false, false, true]
+        );
     }
 
     #[test]

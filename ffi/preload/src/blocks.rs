@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use ulms_core::arena::SMALL_ALIGNMENT;
 use ulms_core::epoch::pin;
 use ulms_core::trace::Record;
 use ulms_core::tracker::Tracker;
@@ -17,8 +18,8 @@ static HIGHEST: AtomicU64 = AtomicU64::new(0);
 
 /// Holds every address that a kernel could be given, and so rules out most words at a glance.
 pub fn window() -> Range<u64> {
-    // A pointer to the end of a block is a use of the block too.
-    LOWEST.load(Relaxed)..HIGHEST.load(Relaxed).saturating_add(1)
+    // A pointer just outside a block is a use of the block too.
+    LOWEST.load(Relaxed).saturating_sub(SMALL_ALIGNMENT)..HIGHEST.load(Relaxed).saturating_add(1)
 }
 
 pub fn widen_window(range: &Range<u64>) {

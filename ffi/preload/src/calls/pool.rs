@@ -55,7 +55,7 @@ pub unsafe fn allocate(
     stream: CUstream,
 ) -> Result {
     let stream = call.stream(stream);
-    match served(pool, stream).filter(|_| bytes > 0 && !memory::is_for_communication()) {
+    match served(pool, stream).filter(|_| bytes > 0) {
         Some((context, pool)) => {
             // SAFETY: the program's output.
             let address = unsafe { required(address) }?;

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 use ulms_core::arena::Arena;
-use ulms_core::paging::{Pager, Touch, page_bytes_for};
+use ulms_core::paging::{LEAST_SPARE_SLOTS, Pager, Touch, page_bytes_for, slots_for};
 use ulms_settings::{Amount, Size};
 
 use super::moves::{Backing, Mapped};
@@ -26,8 +26,6 @@ const PREFERRED_START: u64 = 0x6701 << 32;
 const LEAST_ADDRESSES: u64 = 16 << 30;
 /// No page is larger.
 const ARENA_ALIGNMENT: u64 = 64 * MIB;
-/// A page can leave only when a slot is free, so there must be some to spare.
-const LEAST_SPARE_SLOTS: usize = 2;
 
 /// The reserved addresses, in equal shares by device ordinal.
 struct Reservation {
@@ -221,18 +219,8 @@ impl Device {
         Err(CUDA_ERROR_OUT_OF_MEMORY)
     }
 
-    /// The slots that the pages without frames must have, and those that let evictions run ahead.
     fn slots_wanted(&self) -> (usize, usize) {
-        match self.needed_pages().saturating_sub(self.usable_frames()) {
-            0 => (0, 0),
-            excess => {
-                let ahead = excess / 4 + self.pages_for((self.budget / 4).min(256 * MIB));
-                (
-                    excess + LEAST_SPARE_SLOTS,
-                    excess + ahead.max(LEAST_SPARE_SLOTS),
-                )
-            }
-        }
+        slots_for(self.needed_pages(), self.usable_frames(), self.page_bytes)
     }
 
     /// Gets memory for every needed page, so that running out shows now and never in a launch.

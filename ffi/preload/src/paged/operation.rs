@@ -2,7 +2,6 @@
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::gate::Pass;
@@ -12,7 +11,7 @@ use ulms_core::tables::{Habits, Targets};
 
 use super::device::ordinal_at;
 use super::fences::{Claim, Lane};
-use super::reach::{Operand, Place, Reach};
+use super::reach::{FIRST_ARGUMENT, Operand, Place, Reach};
 use super::state::{Locked, lock};
 use super::worker;
 use crate::driver::{Context, RelaxedCapture, Result, Stream};
@@ -84,8 +83,11 @@ impl Locked {
             return self.unlocked(call).check();
         }
         self.note_context(lane.context)?;
-        let reach = self.settled_reach(work, lane.context);
         let (kind, habits) = identity(work);
+        let habits = habits.filter(|_| !cfg!(feature = "unprotected"));
+        let mut reach = self.settled_reach(work, lane.context);
+        let is_watched =
+            habits.is_some_and(|habits| self.apply_habits(habits, work, lane.context, &mut reach));
         let access = if reach.is_anywhere {
             Access::Anywhere
         } else {
@@ -103,18 +105,11 @@ impl Locked {
             counters().hidden_pointer_launches.fetch_add(1, Relaxed);
             log!(Debug, "{} {}", work.name(), reach);
         }
-        if let Some(shared) = habits.filter(|_| !cfg!(feature = "unprotected")) {
-            let mut habits = runtime::lock(shared);
-            self.guess_writes(&reach, &habits);
-            let live = reach
-                .operands
-                .iter()
-                .filter(|operand| operand.place != Place::Paged { is_dropped: true });
-            if habits.must_watch(live.map(|operand| (operand.position, operand.is_table))) {
-                drop(habits);
-                let began = Instant::now();
-                self.watch(lane, &reach, shared, &claims);
-                log!(Debug, "watched {} for {:?}", work.name(), began.elapsed());
+        if let Some(habits) = habits {
+            self.guess_writes(&reach, &runtime::lock(habits));
+            if is_watched {
+                log!(Debug, "watching {}", work.name());
+                self.watch(lane, &reach, habits, &claims);
                 return Ok(());
             }
         }
@@ -129,6 +124,42 @@ impl Locked {
             if reach.is_anywhere { u64::MAX } else { bytes },
         );
         Ok(())
+    }
+
+    /// Searches the blocks that may be tables although none is on record, since a kernel that writes
+    /// addresses only now and then can go unnoticed. Returns whether the launch must be watched.
+    fn apply_habits(
+        &mut self,
+        habits: &Mutex<Habits>,
+        work: &Work,
+        context: Context,
+        reach: &mut Reach,
+    ) -> bool {
+        let mut known = runtime::lock(habits);
+        let is_watched = known.must_watch(
+            reach
+                .live()
+                .map(|operand| (operand.position, operand.is_table)),
+        );
+        let is_suspect = |operand: &&Operand| {
+            let is_missed = operand.position >= FIRST_ARGUMENT
+                && known.misses_table(operand.position, operand.is_table);
+            (is_watched || is_missed) && operand.place != Place::Host
+        };
+        let suspects: Vec<_> = reach.live().filter(is_suspect).cloned().collect();
+        drop(known);
+        if suspects.is_empty() || reach.is_anywhere {
+            return is_watched;
+        }
+        let is_read = self.read_when_finished(&suspects).is_ok();
+        *reach = self.settled_reach(work, context);
+        reach.is_anywhere |= !is_read;
+        let mut known = runtime::lock(habits);
+        reach
+            .live()
+            .filter(|operand| operand.is_table)
+            .for_each(|table| _ = known.misses_table(table.position, true));
+        is_watched
     }
 
     /// The reach of `work`, once every table on the way has been read.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use rustc_hash::FxHashSet;
+use ulms_core::arena::SMALL_ALIGNMENT;
 use ulms_core::epoch::{self, Guard};
 use ulms_core::small_list::SmallList;
 use ulms_core::tables::{Position, Targets};
@@ -21,7 +22,7 @@ use crate::work::{Graph, Launch, Transfer, Work};
 pub const INDIRECT: Position = 0;
 /// That of a module's variables, and of everything in a graph.
 const IMPLIED: Position = 1;
-const FIRST_ARGUMENT: Position = 2;
+pub const FIRST_ARGUMENT: Position = 2;
 
 /// Pinned host memory is read at each launch that names it, up to this size.
 const MOST_HOST_BYTES_TO_READ: u64 = 64 << 20;
@@ -72,6 +73,13 @@ pub enum Found {
 }
 
 impl Reach {
+    /// The operands that the framework has not dropped. Stale bytes in arguments often point to the others.
+    pub fn live(&self) -> impl Iterator<Item = &Operand> + Clone {
+        self.operands
+            .iter()
+            .filter(|operand| operand.place != Place::Paged { is_dropped: true })
+    }
+
     pub fn has_table(&self) -> bool {
         self.operands.iter().any(|operand| operand.is_table)
     }
@@ -158,10 +166,14 @@ impl State {
         }
     }
 
-    /// Like [`State::block_at`], but takes an address just past a block for a pointer to its end.
+    /// Like [`State::block_at`], but an address that is in no block may be the end of one, or lie just
+    /// before one, as with an array that is indexed from 1.
     pub fn block_near(&self, address: u64, guard: &Guard) -> Found {
         match self.block_at(address, guard) {
-            Found::Nothing if owns(address) => self.block_at(address - 1, guard),
+            Found::Nothing if owns(address) => match self.block_at(address - 1, guard) {
+                Found::Nothing => self.block_at(address.next_multiple_of(SMALL_ALIGNMENT), guard),
+                before => before,
+            },
             found => found,
         }
     }
