@@ -136,6 +136,18 @@ impl<T, W: Waiter> ChannelWith<T, W> {
         self.recv_by(|| None).ok()
     }
 
+    /// Like [`recv`](Self::recv), for a receiver that usually has to wait. It lingers before it asks
+    /// why there is no item, which leaves the senders' cache line with them and halves the time of
+    /// a hand-over. In return it notices `close` only after lingering.
+    #[inline]
+    pub fn recv_patiently(&self) -> Option<T> {
+        if self.ring.pop_may_end() {
+            self.recv()
+        } else {
+            self.recv_slowly(None).ok()
+        }
+    }
+
     /// Takes the oldest item, waiting for at most `timeout`.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
         self.recv_by(|| self.receivers.0.waiter.now().checked_add(timeout))

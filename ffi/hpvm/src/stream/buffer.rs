@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::iter;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use ulms_core::ring::{Channel, Futex, Waiter};
@@ -57,6 +58,7 @@ impl Buffer {
 
 pub(super) struct Queue {
     channel: Channel<u64>,
+    closed: AtomicBool,
     /// What was pushed after the close. This is how a stage finishes when nobody pops its results.
     late: Mutex<VecDeque<u64>>,
 }
@@ -65,6 +67,7 @@ impl Queue {
     pub(super) fn new() -> Self {
         Self {
             channel: Channel::new(CAPACITY),
+            closed: AtomicBool::new(false),
             late: Mutex::default(),
         }
     }
@@ -78,7 +81,12 @@ impl Queue {
 
     #[inline]
     pub(super) fn pop_before_close(&self) -> Option<u64> {
-        self.channel.recv()
+        // Relaxed: either call is right, and the first is quicker to find a closed channel empty.
+        if self.closed.load(Relaxed) {
+            self.channel.recv()
+        } else {
+            self.channel.recv_patiently()
+        }
     }
 
     pub(super) fn pop_late(&self) -> Option<u64> {
@@ -86,6 +94,8 @@ impl Queue {
     }
 
     pub(super) fn close(&self) {
+        // Relaxed: see `pop_before_close`.
+        self.closed.store(true, Relaxed);
         self.channel.close();
     }
 
