@@ -80,15 +80,18 @@ impl Hints {
         self.queued.remove_overlapping(range, guard, |_| {});
     }
 
-    /// Takes the queued blocks that overlap `within`, in address order. Each goes to one taker.
+    /// Takes the queued blocks that are `wanted`, in address order. Each goes to one taker.
     pub fn take(
         &self,
-        within: Range<u64>,
+        wanted: impl Fn(&Range<u64>) -> bool,
         guard: &Guard,
         mut take: impl FnMut(Range<u64>, Reason),
     ) {
-        self.queued
-            .remove_overlapping(within, guard, |block| take(block.range(), *block.value()));
+        self.queued.for_each(0..u64::MAX, guard, |block| {
+            if wanted(&block.range()) && self.queued.remove_block(block, guard) {
+                take(block.range(), *block.value());
+            }
+        });
     }
 }
 

@@ -161,8 +161,9 @@ impl Tracker {
         self.touches_held(address..address.saturating_add(1), guard)
     }
 
+    /// Whether any of `range` is in an allocation that is held.
     #[inline]
-    fn touches_held(&self, range: Range<u64>, guard: &Guard) -> bool {
+    pub fn touches_held(&self, range: Range<u64>, guard: &Guard) -> bool {
         let held = |block: &block_map::Block<Held>| block.value().load(Relaxed).then_some(());
         self.ever_held.load(Relaxed)
             && (self.allocations)

@@ -37,9 +37,13 @@ fn random_calls_leave_the_same_blocks_queued() {
                 }
                 _ => {
                     let mut taken = BTreeSet::new();
-                    hints.take(0..u64::MAX, guard, |block, _| {
-                        assert!(taken.insert((block.start, block.end)));
-                    });
+                    hints.take(
+                        |_| true,
+                        guard,
+                        |block, _| {
+                            assert!(taken.insert((block.start, block.end)));
+                        },
+                    );
                     assert_eq!(taken, std::mem::take(&mut queued), "seed {seed}");
                 }
             }

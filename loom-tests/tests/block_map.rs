@@ -335,9 +335,11 @@ fn an_activation_is_not_withdrawn_by_the_deactivation_before_it() {
             |hints, guard| hints.activate(16..20, guard),
         );
         let mut queued = Vec::new();
-        hints.take(0..64, guard, |block, _| {
-            queued.push((block.start, block.end))
-        });
+        hints.take(
+            |_| true,
+            guard,
+            |block, _| queued.push((block.start, block.end)),
+        );
         assert_eq!(queued, [(16, 20)]);
     });
 }

@@ -172,6 +172,11 @@ impl Prefetcher {
         self.window_bytes -= self.in_flight.remove(&number).unwrap_or(0);
     }
 
+    /// Takes the oldest operation out of the window although it has not finished.
+    pub fn give_up_on_oldest(&mut self) {
+        self.window_bytes -= self.in_flight.pop_first().map_or(0, |(_, bytes)| bytes);
+    }
+
     fn is_crowded(&self) -> bool {
         self.allocations.bytes() > self.capacity
     }

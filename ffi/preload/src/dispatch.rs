@@ -9,7 +9,7 @@ use ulms_core::gate::{Gate, Pass};
 
 use crate::driver::{Result, Stream};
 use crate::work::Work;
-use crate::{paged, recorder};
+use crate::{paged, recorder, unified};
 
 pub static GATE: Gate = Gate::new();
 
@@ -28,7 +28,7 @@ pub fn submit(
     describe: impl FnOnce() -> Work,
 ) -> Result {
     let pass = enter();
-    let is_observed = pass.is_tracked() || recorder::is_on();
+    let is_observed = pass.is_tracked() || recorder::is_on() || unified::is_chosen();
     if is_observed {
         submit_observed(&pass, stream, &call, describe)
     } else {
@@ -63,6 +63,8 @@ fn submit_work(
     let recorded = || recorder::time(stream, work, call);
     if pass.is_tracked() {
         paged::run(Some(pass), stream, work, &recorded)
+    } else if unified::is_chosen() {
+        unified::run(stream, work, &recorded)
     } else {
         recorded()
     }

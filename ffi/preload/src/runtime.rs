@@ -14,6 +14,7 @@ static COUNTERS: OnceLock<&'static Counters> = OnceLock::new();
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
 
 /// Read when first needed, so that a program which never uses CUDA is left alone.
+#[inline]
 pub fn settings() -> &'static Settings {
     static SETTINGS: OnceLock<Settings> = OnceLock::new();
     SETTINGS.get_or_init(|| {
@@ -22,6 +23,14 @@ pub fn settings() -> &'static Settings {
             problems
                 .iter()
                 .for_each(|problem| crate::log::write_line(format_args!("{problem}")));
+        }
+        if let Some(factor) = settings.gpu_memory_factor
+            && settings.log_level >= ulms_settings::LogLevel::Info
+        {
+            crate::log::write_line(format_args!(
+                "{}",
+                crate::framework::factor::announcement(factor)
+            ));
         }
         settings
     })

@@ -21,6 +21,11 @@ pub enum Work {
     Opaque,
 }
 
+/// Kinds of operation that are not kernels.
+const COPY: u64 = 1;
+const FILL: u64 = 2;
+pub const OTHER: u64 = 3;
+
 impl Work {
     pub fn name(&self) -> &str {
         match self {
@@ -28,6 +33,18 @@ impl Work {
             Self::Transfers(_) => "copy",
             Self::Graph(_) => "graph",
             Self::Opaque => "unknown",
+        }
+    }
+
+    /// Tells like from unlike in the sequence of operations.
+    pub fn kind(&self) -> u64 {
+        let is_fill = |transfer: &Transfer| matches!(transfer.from, Source::Pattern);
+        match self {
+            Self::Launch(launch) => launch.kernel.kind,
+            Self::Graph(graph) => graph.kind,
+            Self::Transfers(transfers) if transfers.iter().all(is_fill) => FILL,
+            Self::Transfers(_) => COPY,
+            Self::Opaque => OTHER,
         }
     }
 }

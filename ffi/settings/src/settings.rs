@@ -28,6 +28,9 @@ pub mod variable {
     pub const TRACE: &str = "ULMS_TRACE";
 }
 
+/// Where an analysis is recorded if the user names no trace.
+const ANALYSIS_TRACE: &str = "ulms-%p.trace";
+
 /// Defines an enum whose variants are chosen by name, in any letter case.
 macro_rules! choice {
     ($(#[$meta:meta])* $kind:ident { $($(#[$doc:meta])* $variant:ident = $name:literal,)+ }) => {
@@ -149,7 +152,7 @@ impl Settings {
             lookup: &lookup,
             problems: Vec::new(),
         };
-        let settings = Self {
+        let mut settings = Self {
             gpu_memory: reader.parse(variable::GPU_MEMORY, str::parse),
             host_memory: reader.parse(variable::HOST_MEMORY, str::parse),
             stats: reader.value(variable::STATS).map(PathBuf::from),
@@ -163,6 +166,9 @@ impl Settings {
                 .unwrap_or_default(),
             analysis: reader.parse(variable::ANALYSIS, str::parse),
         };
+        if settings.analysis.is_some() {
+            settings.trace.get_or_insert_with(|| ANALYSIS_TRACE.into());
+        }
         (settings, reader.problems)
     }
 

@@ -4,7 +4,7 @@ use cuda_sys_shim::cuda::*;
 
 use crate::driver::{Context, Result, output};
 use crate::interpose::{Call, Real};
-use crate::{kernels, modules, paged, recorder, runtime};
+use crate::{kernels, modules, paged, recorder, runtime, unified};
 
 pub fn initialize(call: &Call<impl Real>) -> Result {
     call.forward()?;
@@ -41,6 +41,7 @@ fn end(
         kernels::forget_all();
         modules::forget_context(context);
         recorder::forget_context(context);
+        unified::forget_context(context);
     }
     Ok(())
 }

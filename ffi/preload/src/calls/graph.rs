@@ -272,6 +272,9 @@ unsafe fn change(
     // SAFETY: the program's structure.
     let nodes = unsafe { part.read() };
     paged::hold_for_graph(&nodes)?;
+    if nodes.is_opaque {
+        crate::unified::stop_discarding();
+    }
     forward_mapped(call, &nodes)?;
     let mut executables = lock(&EXECUTABLES);
     let executable = executables.entry(executable() as usize).or_default();

@@ -7,8 +7,8 @@ use cuda_sys_shim::cuda::*;
 use super::required;
 use crate::driver::{Context, Result};
 use crate::interpose::{Call, Real, segment_at};
-use crate::paged;
 use crate::work::span;
+use crate::{paged, unified};
 
 /// These hand their buffers to network cards and other processes by ways that we cannot see.
 const COMMUNICATION_LIBRARIES: [&str; 6] = [
@@ -49,14 +49,31 @@ pub fn is_for_communication() -> bool {
 /// The current context, if the engine serves its device. A failure to find out is the call's error,
 /// since memory that went to the driver by accident could hold tables that nobody reads.
 pub fn served_context() -> Result<Option<Context>> {
+    current_if(paged::serves)
+}
+
+/// Whether either engine serves the context's plain and stream-ordered allocations.
+pub fn is_ours(context: Context) -> Result<bool> {
+    Ok(unified::is_chosen() || paged::serves(context)?)
+}
+
+fn current_if(is_served: fn(Context) -> Result<bool>) -> Result<Option<Context>> {
     match Context::current() {
         Err(CUDA_ERROR_INVALID_CONTEXT) => Ok(None),
-        context => Ok(paged::serves(context?)?.then_some(context?)),
+        context => Ok(is_served(context?)?.then_some(context?)),
+    }
+}
+
+fn allocate_in_engine(context: Context, bytes: usize) -> Result<u64> {
+    if unified::is_chosen() {
+        unified::allocate(context, bytes)
+    } else {
+        paged::allocate(context, bytes as u64)
     }
 }
 
 pub unsafe fn allocate(call: &Call<impl Real>, address: *mut u64, bytes: usize) -> Result {
-    let Some(context) = served_context()?.filter(|_| bytes > 0) else {
+    let Some(context) = current_if(is_ours)?.filter(|_| bytes > 0) else {
         return call.forward();
     };
     // SAFETY: the program's output.
@@ -65,7 +82,7 @@ pub unsafe fn allocate(call: &Call<impl Real>, address: *mut u64, bytes: usize) 
         // SAFETY: the program's output.
         return unsafe { allocate_unpaged(call, address, bytes) };
     }
-    let start = paged::allocate(context, bytes as u64)?;
+    let start = allocate_in_engine(context, bytes)?;
     // SAFETY: checked above.
     unsafe { *address = start };
     Ok(())
@@ -91,7 +108,7 @@ pub unsafe fn allocate_pitched(
     element_bytes: u32,
 ) -> Result {
     let is_valid = width > 0 && height > 0 && matches!(element_bytes, 4 | 8 | 16);
-    let Some(context) = served_context()?.filter(|_| is_valid) else {
+    let Some(context) = current_if(is_ours)?.filter(|_| is_valid) else {
         return call.forward();
     };
     // SAFETY: the program's outputs.
@@ -99,7 +116,7 @@ pub unsafe fn allocate_pitched(
     let row = width
         .checked_next_multiple_of(PITCH_ALIGNMENT)
         .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-    *address = paged::allocate(context, row.saturating_mul(height) as u64)?;
+    *address = allocate_in_engine(context, row.saturating_mul(height))?;
     *pitch = row;
     Ok(())
 }
@@ -109,7 +126,7 @@ pub fn free(call: &Call<impl Real>, address: u64) -> Result {
         return paged::free(address);
     }
     paged::remove_foreign(address);
-    call.forward()
+    unified::free(address).unwrap_or_else(|| call.forward())
 }
 
 /// The total stays the card's, since PyTorch sizes its address reservations by it. What lies outside

@@ -11,7 +11,7 @@ use crate::driver::{Context, Result, Stream, output};
 use crate::interpose::{Call, Real};
 use crate::paged::{self, Pool};
 use crate::runtime::lock;
-use crate::{dispatch, driver};
+use crate::{dispatch, driver, unified};
 
 /// The pools that the program made, each with its device if we serve it. One that can be exported,
 /// lies in host memory or has a size limit stays with the driver.
@@ -39,7 +39,7 @@ fn served(pool: Option<CUmemoryPool>, stream: Stream) -> Option<(Context, Pool)>
     let context = stream
         .context()
         .ok()
-        .filter(|&context| !is_captured(stream) && paged::serves(context) == Ok(true))?;
+        .filter(|&context| !is_captured(stream) && memory::is_ours(context) == Ok(true))?;
     let device = context.device().ok()?;
     // SAFETY: `output` supplies the only pointer.
     let pool =
@@ -59,7 +59,11 @@ pub unsafe fn allocate(
         Some((context, pool)) => {
             // SAFETY: the program's output.
             let address = unsafe { required(address) }?;
-            *address = paged::allocate_in_order(context, stream, pool, bytes as u64)?;
+            *address = if unified::is_chosen() {
+                unified::allocate(context, bytes)?
+            } else {
+                paged::allocate_in_order(context, stream, pool, bytes as u64)?
+            };
             Ok(())
         }
         // SAFETY: the program's output.
@@ -75,7 +79,9 @@ pub fn free(call: &Call<impl Real>, address: u64, stream: CUstream) -> Result {
         (true, true) => Err(CUDA_ERROR_INVALID_VALUE),
         // Each replay uses the address again.
         (false, true) => call.forward(),
-        (false, false) => memory::free(call, address),
+        (false, false) => {
+            unified::free_in_order(address, stream).unwrap_or_else(|| memory::free(call, address))
+        }
     }
 }
 

@@ -35,13 +35,15 @@ unsafe extern "C" fn route(
     caller: *const c_void,
 ) -> Dlsym {
     // SAFETY: `dlsym` requires a C string.
-    let hook = (!name.is_null())
-        .then(|| hook_named(unsafe { CStr::from_ptr(name) }))
-        .flatten();
-    let Some(hook) = hook else {
+    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    let is_scope = library == RTLD_DEFAULT || library == RTLD_NEXT;
+    if is_scope && name.is_some_and(|name| crate::libraries::is_only_ours(name, caller)) {
+        return find_nothing;
+    }
+    let Some(hook) = name.and_then(hook_named) else {
         return linker::next_dlsym();
     };
-    if library == RTLD_DEFAULT || library == RTLD_NEXT {
+    if is_scope {
         // These find our export by themselves, but must not where the driver has none.
         let is_only_ours = linker::find_in_driver(hook.real.name()).is_null()
             && linker::find_next(hook.real.name()).is_null();

@@ -16,12 +16,8 @@ use super::state::{Locked, lock};
 use super::worker;
 use crate::driver::{Context, RelaxedCapture, Result, Stream};
 use crate::runtime::{self, counters};
-use crate::work::{Source, Transfer, Work};
+use crate::work::{OTHER, Transfer, Work};
 
-/// Kinds of operation that are not kernels.
-const COPY: u64 = 1;
-const FILL: u64 = 2;
-const OTHER: u64 = 3;
 /// Tables that lead to unread tables are followed this deep, and then the work may touch anything.
 const MOST_READING_ROUNDS: usize = 8;
 
@@ -61,19 +57,11 @@ pub fn while_mapped(transfers: &[Transfer], call: &dyn Fn() -> CUresult) -> CUre
     status
 }
 
-fn identity(work: &Work) -> (u64, Option<&Mutex<Habits>>) {
+fn habits_of(work: &Work) -> Option<&Mutex<Habits>> {
     match work {
-        Work::Launch(launch) => (launch.kernel.kind, Some(&launch.kernel.habits)),
-        Work::Graph(graph) => (graph.kind, Some(&graph.habits)),
-        Work::Transfers(transfers)
-            if transfers
-                .iter()
-                .all(|one| matches!(one.from, Source::Pattern)) =>
-        {
-            (FILL, None)
-        }
-        Work::Transfers(_) => (COPY, None),
-        Work::Opaque => (OTHER, None),
+        Work::Launch(launch) => Some(&launch.kernel.habits),
+        Work::Graph(graph) => Some(&graph.habits),
+        Work::Transfers(_) | Work::Opaque => None,
     }
 }
 
@@ -83,7 +71,7 @@ impl Locked {
             return self.unlocked(call).check();
         }
         self.note_context(lane.context)?;
-        let (kind, habits) = identity(work);
+        let (kind, habits) = (work.kind(), habits_of(work));
         let habits = habits.filter(|_| !cfg!(feature = "unprotected"));
         let mut reach = self.settled_reach(work, lane.context);
         let is_watched =
@@ -93,7 +81,8 @@ impl Locked {
         } else {
             Access::Listed
         };
-        let claims = self.claim(kind, &reach.operands, access)?;
+        let hinted = reach.with_activated_blocks(work);
+        let claims = self.claim(kind, hinted.as_deref().unwrap_or(&reach.operands), access)?;
         self.unlocked(call)
             .check()
             .inspect_err(|_| self.release(&claims))?;

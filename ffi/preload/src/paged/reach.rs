@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashSet;
 use ulms_core::arena::SMALL_ALIGNMENT;
@@ -15,7 +16,9 @@ use super::foreign::{Foreign, ForeignRange};
 use super::state::State;
 use crate::blocks::TRACKER;
 use crate::driver::Context;
+use crate::framework::{HINTS, factor};
 use crate::kernels::Kernel;
+use crate::runtime::counters;
 use crate::work::{Graph, Launch, Transfer, Work};
 
 /// The position of every block that is reached through a table.
@@ -82,6 +85,41 @@ impl Reach {
 
     pub fn has_table(&self) -> bool {
         self.operands.iter().any(|operand| operand.is_table)
+    }
+
+    /// A kernel's operands, and then the blocks that the framework has activated for it, if any.
+    /// Those are only hints, so they may not take the kernel past half of the budget.
+    pub fn with_activated_blocks(&self, work: &Work) -> Option<Vec<Operand>> {
+        if !matches!(work, Work::Launch(_)) || !factor::framework_activates() {
+            return None;
+        }
+        let length = |range: &Range<u64>| range.end - range.start;
+        let named: u64 = self.operands.iter().map(|it| length(&it.range)).sum();
+        let mut room = (counters().budget_bytes.load(Relaxed) / 2).saturating_sub(named);
+        let (mut operands, guard) = (self.operands.to_vec(), &epoch::pin());
+        HINTS.take(
+            |_| true,
+            guard,
+            |hint, _| {
+                let is_named = (self.operands.iter())
+                    .any(|it| it.range.start <= hint.start && hint.end <= it.range.end);
+                if let Some(block) = TRACKER.resolve(hint.start, guard)
+                    && owns(hint.start)
+                    && block.kind != Kind::Dropped
+                    && !is_named
+                    && let range = (hint.start..hint.end.min(block.range.end))
+                    && let Some(left) = room.checked_sub(length(&range))
+                {
+                    room = left;
+                    operands.push(Operand::new(
+                        range,
+                        Place::Paged { is_dropped: false },
+                        IMPLIED,
+                    ));
+                }
+            },
+        );
+        Some(operands)
     }
 
     fn add(&mut self, found: Found, position: Position) {

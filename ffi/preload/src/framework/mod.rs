@@ -1,0 +1,95 @@
+//! What a framework says of its tensors: PyTorch's allocator reports and the `fromFramework*` hooks.
+//!
+//! All of it works with no CUDA in the process.
+
+pub mod factor;
+mod hooks;
+mod pytorch;
+
+use std::ops::Range;
+
+use ulms_core::epoch::pin;
+use ulms_core::hints::{Evidence, Hints};
+use ulms_core::trace::Record;
+use ulms_settings::Analysis;
+
+use crate::blocks::TRACKER;
+use crate::runtime::{is_forked, settings};
+use crate::{paged, recorder, unified};
+
+pub static HINTS: Hints = Hints::new();
+
+/// Whether prefetching may use the hints that `mode` is the first to allow.
+#[inline]
+pub fn heeds(mode: Analysis) -> bool {
+    settings().analysis.is_none_or(|chosen| chosen >= mode)
+}
+
+#[inline]
+fn block(address: u64, bytes: u64) -> Option<Range<u64>> {
+    let end = address.checked_add(bytes)?;
+    (address != 0 && bytes != 0 && !is_forked()).then_some(address..end)
+}
+
+/// Names a report in the log and the trace.
+#[inline]
+pub fn note(record: Record<'_>) {
+    log!(Debug, "{record}");
+    recorder::write(record);
+}
+
+/// `is_hook` tells a framework that was patched for ulms from one that we listen to unasked.
+#[inline]
+fn tensor_created(address: u64, bytes: u64, is_hook: bool) {
+    let Some(range) = block(address, bytes) else {
+        return;
+    };
+    note(Record::Tensor { address, bytes });
+    let is_unified = unified::is_chosen();
+    let is_heeded = heeds(Analysis::Allocations);
+    if is_heeded && (is_hook || is_unified) {
+        factor::note(Evidence::Malloc);
+    }
+    let guard = pin();
+    TRACKER.create_tensor(range.clone(), &guard);
+    // The paged engine has nothing to fetch for a new block, and maps it when a launch names it.
+    if is_heeded && is_unified {
+        HINTS.created(range.clone(), &guard);
+    }
+    drop(guard);
+    paged::block_created(range);
+}
+
+#[inline]
+fn tensor_dropped(address: u64) {
+    let guard = pin();
+    let Some(range) = TRACKER.release_tensor(address, &guard) else {
+        return;
+    };
+    HINTS.freed(range.clone(), &guard);
+    let is_dead = !TRACKER.touches_held(range.clone(), &guard);
+    drop(guard);
+    if is_dead && !is_forked() {
+        note(Record::Drop { address });
+        paged::block_dropped(range);
+    }
+}
+
+#[inline]
+fn tensor_activated(address: u64, bytes: u64) {
+    if let Some(range) = block(address, bytes) {
+        note(Record::Activate { address, bytes });
+        if heeds(Analysis::AllHints) {
+            HINTS.activate(range, &pin());
+            factor::note(Evidence::Activation);
+        }
+    }
+}
+
+#[inline]
+fn tensor_deactivated(address: u64, bytes: u64) {
+    if let Some(range) = block(address, bytes) {
+        note(Record::Deactivate { address, bytes });
+        HINTS.deactivate(range, &pin());
+    }
+}

@@ -1,0 +1,197 @@
+//! Calls of cuBLAS and cuDNN: each is named in the log and the trace, and passed on unchanged.
+//!
+//! Every argument of the functions in the [`table`] is an integer or a pointer, and each returns a
+//! status, so one body serves them all and no signature is spelled out.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_void};
+use std::ops::Range;
+
+use ulms_core::block_map::BlockMap;
+use ulms_core::epoch::pin;
+use ulms_core::hints::Evidence;
+use ulms_core::trace::Record;
+
+use crate::framework::{self, factor};
+use crate::runtime::{guard, is_forked};
+use crate::{interpose, unified};
+
+const IN_REGISTERS: usize = 6;
+const MOST_ARGUMENTS: usize = 23;
+/// `CUBLAS_STATUS_NOT_INITIALIZED`; to cuDNN it is a failure too.
+const NOT_INITIALIZED: i32 = 1;
+/// Where to look for a function that is neither in its caller's scope nor in the global one.
+const SONAMES: [&CStr; 8] = [
+    c"libcublas.so.13",
+    c"libcublas.so.12",
+    c"libcublas.so.11",
+    c"libcublasLt.so.13",
+    c"libcublasLt.so.12",
+    c"libcublasLt.so.11",
+    c"libcudnn.so.9",
+    c"libcudnn.so.8",
+];
+
+struct Function {
+    name: &'static CStr,
+    arguments: usize,
+    gemm: Option<gemm::Layout>,
+    /// The real function for each call site so far. One process may hold two versions of a
+    /// library, and a handle of one is garbage to the other.
+    targets: BlockMap<usize>,
+}
+
+/// What an export's stub leaves on the stack. The caller's other arguments follow.
+#[repr(C)]
+struct Frame {
+    registers: [u64; IN_REGISTERS],
+    return_address: u64,
+}
+
+macro_rules! functions {
+    ($($name:ident $arguments:literal $gemm:expr;)*) => {
+        pub(super) static FUNCTIONS: &[&super::Function] = &[$(&$name::FUNCTION),*];
+
+        $(#[allow(non_snake_case)]
+        mod $name {
+            #[allow(unused_imports)]
+            use super::*;
+
+            pub static FUNCTION: crate::libraries::Function = crate::libraries::Function {
+                name: match std::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
+                    Ok(name) => name,
+                    Err(_) => unreachable!(),
+                },
+                arguments: $arguments,
+                gemm: $gemm,
+                targets: ulms_core::block_map::BlockMap::new(),
+            };
+
+            #[unsafe(naked)]
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name() {
+                std::arch::naked_asm!(
+                    ".cfi_startproc",
+                    "push r9", "push r8", "push rcx", "push rdx", "push rsi", "push rdi",
+                    "mov rdi, rsp",
+                    "lea rsi, [rip + {function}]",
+                    "sub rsp, 8",
+                    ".cfi_adjust_cfa_offset 56",
+                    "call {serve}",
+                    "add rsp, 56",
+                    ".cfi_adjust_cfa_offset -56",
+                    "ret",
+                    ".cfi_endproc",
+                    function = sym FUNCTION,
+                    serve = sym crate::libraries::serve,
+                )
+            }
+        })*
+    };
+}
+
+mod gemm;
+mod table;
+
+const NO_OPERANDS: [Range<u64>; 3] = [0..0, 0..0, 0..0];
+
+thread_local!(static GEMM_OPERANDS: Cell<[Range<u64>; 3]> = const { Cell::new(NO_OPERANDS) });
+
+/// A, B and C of the GEMM that this thread is in; empty ranges outside one.
+pub fn gemm_operands() -> [Range<u64>; 3] {
+    let operands = GEMM_OPERANDS.replace(NO_OPERANDS);
+    GEMM_OPERANDS.set(operands.clone());
+    operands
+}
+
+/// Whether `name` is in the table although no library in `caller`'s reach defines it.
+pub fn is_only_ours(name: &CStr, caller: *const c_void) -> bool {
+    name.to_bytes().starts_with(b"cu")
+        && (table::FUNCTIONS.iter()).any(|it| it.name == name && it.look_up(caller).is_none())
+}
+
+impl Function {
+    #[inline]
+    fn target(&self, call_site: u64) -> Option<usize> {
+        if let Some(known) = self.targets.get(call_site, &pin()) {
+            return Some(*known.value());
+        }
+        let target = self.look_up(call_site as *const c_void)?;
+        self.targets.insert(call_site..call_site, target, &pin());
+        Some(target)
+    }
+
+    #[cold]
+    fn look_up(&self, caller: *const c_void) -> Option<usize> {
+        let file_of = |address| interpose::segment_at(address).map(|segment| segment.base);
+        let own_file = file_of(serve as *const c_void);
+        let in_library = |library: &CStr| interpose::find_in_library(library, self.name);
+        // The program itself has no path, and its scope is the global one.
+        let library = interpose::segment_at(caller).filter(|segment| !segment.path.is_empty());
+        (library.into_iter().map(|library| in_library(library.path)))
+            .chain([interpose::find_next(self.name)])
+            .chain(SONAMES.into_iter().map(in_library))
+            .find(|found| !found.is_null() && file_of(found.cast_const()) != own_file)
+            .map(|found| found as usize)
+    }
+
+    fn observe(&self, arguments: &[u64]) {
+        let function = self.name.to_str().unwrap_or_default();
+        framework::note(Record::Call { function });
+        if function.starts_with("cudnn") {
+            factor::note(Evidence::Cudnn);
+        }
+        // The paged engine must not narrow a block by a guess, so only the other one asks.
+        if let Some(layout) = self.gemm.filter(|_| unified::is_chosen()) {
+            GEMM_OPERANDS.set(layout.operands(arguments).unwrap_or(NO_OPERANDS));
+        }
+    }
+}
+
+/// # Safety
+/// `frame` is that of a call of `function` by the rules of its library.
+unsafe extern "C" fn serve(frame: *const Frame, function: &Function) -> i32 {
+    let mut words = [0; MOST_ARGUMENTS];
+    let on_stack = function.arguments.saturating_sub(IN_REGISTERS);
+    // SAFETY: the stub pushed the frame, below the caller's `on_stack` further arguments.
+    let (
+        Frame {
+            registers,
+            return_address,
+        },
+        rest,
+    ) = unsafe {
+        (
+            &*frame,
+            std::slice::from_raw_parts(frame.add(1).cast::<u64>(), on_stack),
+        )
+    };
+    (words.iter_mut().zip(registers.iter().chain(rest)))
+        .for_each(|(word, argument)| *word = *argument);
+
+    let Some(target) = guard(None, || function.target(*return_address)) else {
+        guard((), || {
+            log!(
+                Error,
+                "{:?} was called, but no loaded library defines it",
+                function.name
+            )
+        });
+        return NOT_INITIALIZED;
+    };
+    if !is_forked() {
+        guard((), || function.observe(&words[..function.arguments]));
+    }
+    let [a, b, c, d, e, f, stacked @ ..] = words;
+    // SAFETY: the library's own function gets the caller's own arguments. A struct this large goes
+    // on the stack word by word, and the caller removes it, so the surplus is harmless.
+    let status =
+        unsafe { std::mem::transmute::<usize, Target>(target)(a, b, c, d, e, f, Stacked(stacked)) };
+    GEMM_OPERANDS.set(NO_OPERANDS);
+    status
+}
+
+#[repr(C)]
+struct Stacked([u64; MOST_ARGUMENTS - IN_REGISTERS]);
+
+type Target = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, Stacked) -> i32;
