@@ -1,9 +1,9 @@
-//! The block map's and the tracker's memory in a long job.
+//! The memory of the block map, and of what is built on it, in a long job.
 
 #![cfg(feature = "std")]
 
 use std::sync::{Arc, Mutex};
-use ulms_core::{block_map::BlockMap, epoch::pin, tracker::Tracker};
+use ulms_core::{block_map::BlockMap, epoch::pin, hints::Hints, tracker::Tracker};
 
 /// The collector is shared, so another test's pin would hold back this one's garbage.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
@@ -52,6 +52,29 @@ fn dropped_tensors_do_not_splinter() {
         }
     };
     assert!(growth(job) < 500_000);
+}
+
+#[test]
+fn hints_that_no_kernel_takes_do_not_pile_up() {
+    let hints = Hints::new();
+    hints.activate(1..2, &pin());
+    let job = |starts: std::ops::Range<u64>| {
+        growth(|| {
+            for start in starts.map(|index| index * 512) {
+                hints.activate(start..start + 512, &pin());
+                hints.deactivate(start..start + 512, &pin());
+            }
+        })
+    };
+    job(1..100_000);
+    assert!(job(100_000..400_000) < 500_000);
+    let mut queued = Vec::new();
+    hints.take(
+        |_| true,
+        &pin(),
+        |block, _| queued.push((block.start, block.end)),
+    );
+    assert_eq!(queued, [(1, 2)]);
 }
 
 #[test]

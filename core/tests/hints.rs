@@ -11,7 +11,13 @@ fn random_calls_leave_the_same_blocks_queued() {
         let mut random = fastrand::Rng::with_seed(seed);
         let (hints, guard) = (Hints::new(), &Handle::register().pin());
         let (mut counts, mut queued) = (BTreeMap::new(), BTreeSet::new());
-        for _ in 0..500 {
+        // Some runs go long enough between kernels for the list of news to overflow.
+        let (calls, kernel_odds) = if seed % 20 == 0 {
+            (50_000, 2000)
+        } else {
+            (500, 1)
+        };
+        for _ in 0..calls {
             let start = random.u64(..6) * 512;
             let end = start + random.u64(..3) * 512;
             let (key, is_valid) = ((start, end), start != 0 && end != start);
@@ -35,16 +41,19 @@ fn random_calls_leave_the_same_blocks_queued() {
                     hints.freed(start..end, guard);
                     queued.retain(|block| block.0.max(start) >= block.1.min(end));
                 }
+                _ if random.u32(..kernel_odds) != 0 => {}
                 _ => {
+                    let limit = random.u64(2..8) * 512;
                     let mut taken = BTreeSet::new();
                     hints.take(
-                        |_| true,
+                        |block| block.start < limit,
                         guard,
                         |block, _| {
                             assert!(taken.insert((block.start, block.end)));
                         },
                     );
-                    assert_eq!(taken, std::mem::take(&mut queued), "seed {seed}");
+                    let left = queued.split_off(&(limit, 0));
+                    assert_eq!(taken, std::mem::replace(&mut queued, left), "seed {seed}");
                 }
             }
         }

@@ -343,3 +343,35 @@ fn an_activation_is_not_withdrawn_by_the_deactivation_before_it() {
         assert_eq!(queued, [(16, 20)]);
     });
 }
+
+fn take(hints: &Hints, guard: &Guard) -> usize {
+    let mut count = 0;
+    hints.take(|_| true, guard, |_, _| count += 1);
+    count
+}
+
+#[test]
+fn an_activation_reaches_exactly_one_kernel() {
+    explore(3, || {
+        let hints = Rc::new(Hints::default());
+        let ((), first) = race(&hints, |hints, guard| hints.activate(16..20, guard), take);
+        assert_eq!(first + take(&hints, &pin()), 1);
+    });
+}
+
+#[test]
+fn an_activation_stays_counted_while_its_idle_entry_is_removed() {
+    explore(3, || {
+        let (hints, guard) = (Rc::new(Hints::default()), &pin());
+        hints.created(16..20, guard);
+        race(
+            &hints,
+            |hints, guard| hints.freed(16..18, guard),
+            |hints, guard| hints.activate(16..20, guard),
+        );
+        take(&hints, guard);
+        // Only a first activation would queue it.
+        hints.activate(16..20, guard);
+        assert_eq!(take(&hints, guard), 0);
+    });
+}

@@ -36,7 +36,13 @@ fn main() -> Result<(), Box<dyn Error>> {
             ],
         );
         for (engine, ours) in [("paged", paged), ("unified", unified)] {
-            report(&format!("{engine}: {case}"), ours, "baseline", baseline, Some(target));
+            report(
+                &format!("{engine}: {case}"),
+                ours,
+                "baseline",
+                baseline,
+                Some(target),
+            );
         }
     }
     Ok(())

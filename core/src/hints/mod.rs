@@ -1,0 +1,202 @@
+//! A framework's hints: which blocks the next kernel will want, and how far its word is trusted.
+//!
+//! Frameworks name the same blocks over and over, so a block's entry outlives its hints, and most
+//! calls are one lookup and one exchange. Every method is lock-free. Null, empty, backward and
+//! unmatched calls do nothing.
+
+mod evidence;
+mod news;
+
+pub use evidence::{BestEvidence, Evidence};
+
+use crate::{
+    block_map::{Block, BlockMap, Order},
+    epoch::Guard,
+    sync::atomic::{
+        AtomicU64, AtomicUsize,
+        Ordering::{Relaxed, SeqCst},
+    },
+    tracker::is_valid,
+};
+use core::{cell::Cell, ops::Range};
+use news::News;
+
+/// Past this many entries, each new one looks at a few others and removes those that are idle.
+const ROOMY: usize = 1 << 16;
+const SWEEP_STEP: usize = 4;
+
+/// An entry's state is these two flags, and above them its count of activations. Zero is idle.
+const QUEUED: u64 = 1;
+const CREATED: u64 = 2;
+const FLAGS: u64 = QUEUED | CREATED;
+const ONE_ACTIVATION: u64 = 4;
+/// The state of an idle entry that is being removed, for good.
+const GONE: u64 = u64::MAX;
+
+type Entry = Block<AtomicU64>;
+
+/// Why a block was queued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// The framework allocated it.
+    Created,
+    /// The framework activated it.
+    Activated,
+}
+
+/// The activation counts, and the set of blocks that are queued for the next kernel.
+#[derive(Default)]
+pub struct Hints {
+    entries: BlockMap<AtomicU64>,
+    news: News,
+    /// These two only pace the sweep, so every access is Relaxed.
+    entry_count: AtomicUsize,
+    swept_to: AtomicU64,
+}
+
+/// Changes an entry's state unless `change` declines or the entry has gone. Returns the old state.
+#[inline]
+fn update(entry: &Entry, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+    let change = |state| (state != GONE).then(|| change(state)).flatten();
+    // Unmodelled: see `News::add`.
+    entry.value().fetch_update(SeqCst, SeqCst, change).ok()
+}
+
+fn unqueue(state: u64) -> Option<u64> {
+    (state & QUEUED != 0).then_some(state & !FLAGS)
+}
+
+impl Hints {
+    /// No hints. It allocates nothing, and can be a `static`.
+    #[cfg(not(loom))]
+    pub const fn new() -> Self {
+        Self {
+            entries: BlockMap::new(),
+            news: News::new(),
+            entry_count: AtomicUsize::new(0),
+            swept_to: AtomicU64::new(0),
+        }
+    }
+
+    /// Counts an activation of these bounds. The first queues the block.
+    #[inline]
+    pub fn activate(&self, block: Range<u64>, guard: &Guard) {
+        self.raise(block, guard, |state| {
+            (state + ONE_ACTIVATION) | if state < ONE_ACTIVATION { QUEUED } else { 0 }
+        });
+    }
+
+    /// Undoes an activation of the same bounds. The last withdraws the block.
+    #[inline]
+    pub fn deactivate(&self, block: Range<u64>, guard: &Guard) {
+        if let Some(entry) = self.entries.get_exact(block, guard) {
+            update(entry, |state| {
+                let rest = state.checked_sub(ONE_ACTIVATION)?;
+                Some(if rest < ONE_ACTIVATION { 0 } else { rest })
+            });
+        }
+    }
+
+    /// Queues a block that the framework has allocated.
+    #[inline]
+    pub fn created(&self, block: Range<u64>, guard: &Guard) {
+        self.raise(block, guard, |state| state | FLAGS);
+    }
+
+    /// Withdraws whatever overlaps memory that was freed. Activations stay counted.
+    #[inline]
+    pub fn freed(&self, range: Range<u64>, guard: &Guard) {
+        self.entries.for_each(range.clone(), guard, |entry| {
+            update(entry, unqueue);
+            // The very same bounds will probably be back; others would slow each later search.
+            if entry.range() != range {
+                self.remove_if_idle(entry, guard);
+            }
+        });
+    }
+
+    /// Takes the queued blocks that are `wanted`, in address order. Each goes to one taker.
+    pub fn take(
+        &self,
+        wanted: impl Fn(&Range<u64>) -> bool,
+        guard: &Guard,
+        mut take: impl FnMut(Range<u64>, Reason),
+    ) {
+        let offer = |entry: &Entry| {
+            let is_left = Cell::new(false);
+            let state = update(entry, |state| {
+                let unqueued = unqueue(state)?;
+                is_left.set(!wanted(&entry.range()));
+                (!is_left.get()).then_some(unqueued)
+            });
+            match state {
+                Some(state) if state & CREATED != 0 => take(entry.range(), Reason::Created),
+                Some(_) => take(entry.range(), Reason::Activated),
+                None if is_left.get() => self.news.add(entry.range()),
+                None => {}
+            }
+        };
+        match self.news.collect() {
+            Some(blocks) => (blocks.into_iter())
+                .filter_map(|block| self.entries.get_exact(block, guard))
+                .for_each(offer),
+            None => self.entries.for_each(0..u64::MAX, guard, offer),
+        }
+    }
+
+    /// Changes the state of a block's entry, which is made if there is none.
+    #[inline]
+    fn raise(&self, block: Range<u64>, guard: &Guard, change: impl Fn(u64) -> u64) {
+        if !is_valid(&block) {
+            return;
+        }
+        let mut entry = self.entries.get_exact(block.clone(), guard);
+        loop {
+            if let Some(before) = entry.and_then(|entry| update(entry, |state| Some(change(state))))
+            {
+                if change(before) & !before & QUEUED != 0 {
+                    self.news.add(block);
+                }
+                return;
+            }
+            entry = Some(self.replace(entry, block.clone(), guard));
+        }
+    }
+
+    #[cold]
+    fn replace<'g>(
+        &'g self,
+        gone: Option<&Entry>,
+        block: Range<u64>,
+        guard: &'g Guard,
+    ) -> &'g Entry {
+        // The thread that marked it may be stalled.
+        gone.map(|gone| self.entries.remove_block(gone, guard));
+        if self.entry_count.load(Relaxed) > ROOMY {
+            self.sweep(guard);
+        }
+        let insertion = self.entries.insert(block, AtomicU64::new(0), guard);
+        self.entry_count
+            .fetch_add(insertion.is_new().into(), Relaxed);
+        insertion.block()
+    }
+
+    fn remove_if_idle(&self, entry: &Entry, guard: &Guard) {
+        if update(entry, |state| (state == 0).then_some(GONE)).is_some() {
+            self.entries.remove_block(entry, guard);
+            self.entry_count.fetch_sub(1, Relaxed);
+        }
+    }
+
+    fn sweep(&self, guard: &Guard) {
+        let (from, mut seen) = (self.swept_to.load(Relaxed), 0);
+        let stop = self
+            .entries
+            .scan(from..u64::MAX, Order::Ascending, guard, |entry| {
+                self.remove_if_idle(entry, guard);
+                seen += usize::from(entry.start() >= from);
+                (seen == SWEEP_STEP).then(|| entry.start() + 1)
+            });
+        self.swept_to.store(stop.unwrap_or(0), Relaxed);
+    }
+}
