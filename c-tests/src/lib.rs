@@ -2,6 +2,7 @@
 
 mod build;
 mod run;
+pub mod unified;
 
 pub use build::{CProgram, repository, shared_library, shared_library_with_feature};
 pub use run::{Finished, Run, checker, cuda_program, preload_library, simulated_driver};

@@ -91,6 +91,7 @@ fn a_panic_inside_a_hook_becomes_that_calls_error() {
         .succeed();
     let answers = run.stdout.lines().map(|line| line.split_once(' ').unwrap());
     // The driver calls that the simulated driver lacks are not found, and the hints return nothing.
+    // The process has no cuBLAS or cuDNN, so `dlsym` does not find those either.
     let statuses: Vec<_> = answers.filter(|(name, _)| name.starts_with("cu")).collect();
     assert!(statuses.len() > 100, "{run}");
     for (name, status) in statuses {

@@ -249,7 +249,9 @@ impl Tracker {
     /// not. The block stays, because a launch may still point at it.
     #[inline]
     pub fn release_tensor(&self, start: u64, guard: &Guard) -> Option<Range<u64>> {
-        let tensor = self.tensors.get(start, guard)?;
+        // Another thread's remainder may share the start for a moment.
+        let is_live = |tensor: &Tensor| tensor.value().get() == LIVE;
+        let tensor = self.tensors.get_if(start, guard, is_live)?;
         (tensor.value().change(LIVE, self.dropped_now())).then(|| tensor.range())
     }
 

@@ -375,3 +375,17 @@ fn an_activation_stays_counted_while_its_idle_entry_is_removed() {
         assert_eq!(take(&hints, guard), 0);
     });
 }
+
+#[test]
+fn a_remainder_with_the_same_start_does_not_hide_a_tensor_from_its_drop() {
+    explore(2, || {
+        let (tracker, guard) = (Rc::new(Tracker::default()), &pin());
+        tracker.create_tensor(16..18, guard);
+        tracker.drop_tensor(16, guard);
+        let ((), dropped) = race(&tracker, create(16..17), |tracker, guard| {
+            tracker.create_tensor(17..20, guard);
+            tracker.drop_tensor(17, guard)
+        });
+        assert_eq!(dropped, Some(17..20));
+    });
+}

@@ -225,16 +225,16 @@ impl<V> Slot<V> {
 
     #[inline]
     pub(super) fn is_filled(&self) -> bool {
-        // SeqCst: of two threads that empty a node's last two slots, one sees both empty. At stake
-        // is only that the node is freed now rather than after its next use.
+        // Unmodelled: loom weakens SeqCst accesses. Of two threads that empty a node's last two
+        // slots, one sees both empty; otherwise the node would stay until its next use.
         self.0.load(SeqCst) & KIND != 0
     }
 
     #[inline]
     #[must_use]
     pub(super) fn replace(&self, old: Link<'_, V>, new: Link<'_, V>) -> bool {
-        // SeqCst: releases the new target to `load`, and is ordered before `is_filled`. Relaxed on
-        // failure: the caller loads again.
+        // SeqCst: releases the new target to `load`. Relaxed on failure: the caller loads again.
+        // Unmodelled: that it is also ordered before `is_filled`, which says why.
         self.0
             .compare_exchange(old.0, new.0, SeqCst, Relaxed)
             .is_ok()

@@ -197,15 +197,25 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
     /// The block that begins at `start`; the shortest, if several do.
     #[inline]
     pub fn get<'g>(&'g self, start: u64, guard: &'g Guard) -> Option<&'g Block<V>> {
+        self.get_if(start, guard, |_| true)
+    }
+
+    /// The shortest block that begins at `start` and is `wanted`.
+    #[inline]
+    pub fn get_if<'g>(
+        &'g self,
+        start: u64,
+        guard: &'g Guard,
+        wanted: impl Fn(&Block<V>) -> bool,
+    ) -> Option<&'g Block<V>> {
         let link = self.locate(start, guard).link;
-        link.find_block(|block| block.start() == start && block.is_present())
+        link.find_block(|block| block.start() == start && block.is_present() && wanted(block))
     }
 
     /// The block with these bounds.
     #[inline]
     pub fn get_exact<'g>(&'g self, range: Range<u64>, guard: &'g Guard) -> Option<&'g Block<V>> {
-        let link = self.locate(range.start, guard).link;
-        link.find_block(|block| block.spans(&range) && block.is_present())
+        self.get_if(range.start, guard, |block| block.spans(&range))
     }
 
     /// The innermost block that contains `address`: of those that start last, the shortest.
