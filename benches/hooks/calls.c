@@ -2,8 +2,9 @@
  * allocates an output, activates that and two inputs, deactivates the three, and frees an old block.
  * The three hooks that do nothing are left out.
  *
- * Usage: calls THREADS mean|tail. Prints nanoseconds: wall time for each call of all the threads
- * together, or the 99.9th percentile of single calls, which includes reading the clock. */
+ * Usage: calls THREADS mean|tail idle|active. Prints nanoseconds: wall time for each call of all the
+ * threads together, or the 99.9th percentile of single calls, which includes reading the clock.
+ * With `active`, a block stays activated for its whole life. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>
@@ -12,7 +13,7 @@
 #include <time.h>
 #include <ulms.h>
 
-enum { LIVE = 10000, SPARE = 1000, OPERATIONS = 100000, CALLS = 8 * OPERATIONS, MOST_THREADS = 2 };
+enum { LIVE = 10000, SPARE = 1000, OPERATIONS = 50000, CALLS = 8 * OPERATIONS, MOST_THREADS = 2 };
 
 typedef struct {
     uint64_t start, bytes;
@@ -29,6 +30,7 @@ typedef struct {
 static Worker workers[MOST_THREADS];
 static float times[MOST_THREADS * CALLS];
 static pthread_barrier_t barrier;
+static int stays_active;
 
 static uint64_t now(void) {
     struct timespec time;
@@ -61,8 +63,9 @@ static void operate(Worker *worker, unsigned operations) {
         Block used[] = {*output, blocks[below(worker, worker->live)], blocks[below(worker, worker->live)]};
         CALL(fromFrameworkMalloc((void *)output->start, output->bytes));
         for (int i = 0; i < 3; i++) CALL(fromFrameworkActivateTensor(used[i].start, used[i].bytes));
-        for (int i = 0; i < 3; i++) CALL(fromFrameworkDeactivateTensor(used[i].start, used[i].bytes));
+        for (int i = stays_active; i < 3; i++) CALL(fromFrameworkDeactivateTensor(used[i].start, used[i].bytes));
         swap(output, &blocks[below(worker, worker->live)]);
+        if (stays_active) CALL(fromFrameworkDeactivateTensor(output->start, output->bytes));
         CALL(fromFrameworkFree((void *)output->start));
     }
 }
@@ -85,8 +88,10 @@ static void prepare(Worker *worker, unsigned index, unsigned threads) {
         next += bytes;
         swap(&worker->blocks[i], &worker->blocks[below(worker, i + 1)]);
     }
-    for (unsigned i = 0; i < worker->live; i++)
+    for (unsigned i = 0; i < worker->live; i++) {
         fromFrameworkMalloc((void *)worker->blocks[i].start, worker->blocks[i].bytes);
+        if (stays_active) fromFrameworkActivateTensor(worker->blocks[i].start, worker->blocks[i].bytes);
+    }
     operate(worker, OPERATIONS / 4);
 }
 
@@ -96,9 +101,10 @@ static int compare(const void *first, const void *second) {
 }
 
 int main(int count, char **arguments) {
-    unsigned threads = count == 3 ? atoi(arguments[1]) : 0;
+    unsigned threads = count == 4 ? atoi(arguments[1]) : 0;
     if (threads < 1 || threads > MOST_THREADS) return 2;
     int is_tail = !strcmp(arguments[2], "tail");
+    stays_active = !strcmp(arguments[3], "active");
     memset(times, 0, sizeof times);
     pthread_barrier_init(&barrier, NULL, threads + 1);
     /* Even one worker gets a thread: a process with only one skips the atomics in its locks. */

@@ -389,3 +389,18 @@ fn a_remainder_with_the_same_start_does_not_hide_a_tensor_from_its_drop() {
         assert_eq!(dropped, Some(17..20));
     });
 }
+
+#[test]
+fn a_free_withdraws_an_overlapping_block_that_came_during_the_last_free() {
+    explore(3, || {
+        let (hints, guard) = (Rc::new(Hints::default()), &pin());
+        hints.created(16..20, guard);
+        race(
+            &hints,
+            |hints, guard| hints.freed(16..20, guard),
+            |hints, guard| hints.activate(17..18, guard),
+        );
+        hints.freed(16..20, guard);
+        assert_eq!(take(&hints, guard), 0);
+    });
+}

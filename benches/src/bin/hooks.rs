@@ -12,7 +12,7 @@ use std::{env, fs};
 use ulms_benches::{medians, report};
 use ulms_c_tests::{CProgram, preload_library, repository};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let baseline = env::args().nth(1).ok_or("usage: hooks BASELINE.so")?;
@@ -21,12 +21,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         let source = repository().join("benches/hooks/calls.c");
         CProgram::new(source).link(&library).build()
     });
-    for (case, arguments, target) in [
-        ("1 thread", ["1", "mean"], 3.0),
-        ("2 threads", ["2", "mean"], 10.0),
-        ("1 thread, 99.9th percentile", ["1", "tail"], 2.0),
-        ("2 threads, 99.9th percentile", ["2", "tail"], 2.0),
-    ] {
+    let cases = [
+        ("1", "mean", 3.0),
+        ("2", "mean", 10.0),
+        ("1", "tail", 2.0),
+        ("2", "tail", 2.0),
+    ];
+    for (blocks, (threads, figure, target)) in ["idle", "active"]
+        .into_iter()
+        .flat_map(|blocks| cases.map(|case| (blocks, case)))
+    {
+        let arguments = [threads, figure, blocks];
+        let case = format!("{blocks}, {threads} thread(s), {figure}");
         let [paged, unified, baseline] = medians(
             ROUNDS,
             [
@@ -48,7 +54,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn measure(program: &Path, arguments: [&str; 2], engine: &str) -> f64 {
+fn measure(program: &Path, arguments: [&str; 3], engine: &str) -> f64 {
     let mut command = Command::new(program);
     let output = command.args(arguments).env("ULMS_ENGINE", engine).output();
     let output = output.expect("the program was just built");

@@ -13,8 +13,9 @@ use crate::{
     block_map::{Block, BlockMap, Order},
     epoch::Guard,
     sync::atomic::{
-        AtomicU64, AtomicUsize,
+        AtomicBool, AtomicU64, AtomicUsize,
         Ordering::{Relaxed, SeqCst},
+        fence,
     },
     tracker::is_valid,
 };
@@ -33,7 +34,14 @@ const ONE_ACTIVATION: u64 = 4;
 /// The state of an idle entry that is being removed, for good.
 const GONE: u64 = u64::MAX;
 
-type Entry = Block<AtomicU64>;
+struct Hint {
+    state: AtomicU64,
+    /// False only if no other entry overlaps this one, which spares a free its search. Relaxed: the
+    /// fences in `replace` and `withdraw_overlapping` order it.
+    may_overlap: AtomicBool,
+}
+
+type Entry = Block<Hint>;
 
 /// Why a block was queued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +55,7 @@ pub enum Reason {
 /// The activation counts, and the set of blocks that are queued for the next kernel.
 #[derive(Default)]
 pub struct Hints {
-    entries: BlockMap<AtomicU64>,
+    entries: BlockMap<Hint>,
     news: News,
     /// These two only pace the sweep, so every access is Relaxed.
     entry_count: AtomicUsize,
@@ -59,7 +67,11 @@ pub struct Hints {
 fn update(entry: &Entry, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
     let change = |state| (state != GONE).then(|| change(state)).flatten();
     // Unmodelled: see `News::add`.
-    entry.value().fetch_update(SeqCst, SeqCst, change).ok()
+    entry
+        .value()
+        .state
+        .fetch_update(SeqCst, SeqCst, change)
+        .ok()
 }
 
 fn unqueue(state: u64) -> Option<u64> {
@@ -106,11 +118,24 @@ impl Hints {
     /// Withdraws whatever overlaps memory that was freed. Activations stay counted.
     #[inline]
     pub fn freed(&self, range: Range<u64>, guard: &Guard) {
+        match self.entries.get_exact(range.clone(), guard) {
+            Some(own) if !own.value().may_overlap.load(Relaxed) => _ = update(own, unqueue),
+            own => self.withdraw_overlapping(range, own, guard),
+        }
+    }
+
+    fn withdraw_overlapping(&self, range: Range<u64>, own: Option<&Entry>, guard: &Guard) {
+        let note_overlap =
+            |is_possible| own.map(|own| own.value().may_overlap.store(is_possible, Relaxed));
+        if note_overlap(false).is_some() {
+            // SeqCst: see `replace`.
+            fence(SeqCst);
+        }
         self.entries.for_each(range.clone(), guard, |entry| {
             update(entry, unqueue);
             // The very same bounds will probably be back; others would slow each later search.
-            if entry.range() != range {
-                self.remove_if_idle(entry, guard);
+            if entry.range() != range && !self.remove_if_idle(entry, guard) {
+                note_overlap(true);
             }
         });
     }
@@ -175,17 +200,29 @@ impl Hints {
         if self.entry_count.load(Relaxed) > ROOMY {
             self.sweep(guard);
         }
-        let insertion = self.entries.insert(block, AtomicU64::new(0), guard);
+        let hint = Hint {
+            state: AtomicU64::new(0),
+            may_overlap: AtomicBool::new(true),
+        };
+        let insertion = self.entries.insert(block.clone(), hint, guard);
+        // SeqCst: a free that clears a neighbour's flag either finds this entry and sets the flag
+        // again, or clears it before the store below.
+        fence(SeqCst);
+        self.entries.for_each(block, guard, |other| {
+            other.value().may_overlap.store(true, Relaxed)
+        });
         self.entry_count
             .fetch_add(insertion.is_new().into(), Relaxed);
         insertion.block()
     }
 
-    fn remove_if_idle(&self, entry: &Entry, guard: &Guard) {
-        if update(entry, |state| (state == 0).then_some(GONE)).is_some() {
+    fn remove_if_idle(&self, entry: &Entry, guard: &Guard) -> bool {
+        let is_idle = update(entry, |state| (state == 0).then_some(GONE)).is_some();
+        if is_idle {
             self.entries.remove_block(entry, guard);
             self.entry_count.fetch_sub(1, Relaxed);
         }
+        is_idle
     }
 
     fn sweep(&self, guard: &Guard) {

@@ -11,7 +11,7 @@ use std::ops::Range;
 use ulms_core::epoch::pin;
 use ulms_core::hints::{Evidence, Hints};
 use ulms_core::trace::Record;
-use ulms_settings::Analysis;
+use ulms_settings::{Analysis, LogLevel};
 
 use crate::blocks::TRACKER;
 use crate::runtime::{is_forked, settings};
@@ -34,8 +34,14 @@ fn block(address: u64, bytes: u64) -> Option<Range<u64>> {
 /// Names a report in the log and the trace.
 #[inline]
 pub fn note(record: Record<'_>) {
-    log!(Debug, "{record}");
-    recorder::write(record);
+    #[cold]
+    fn write(record: Record<'_>) {
+        log!(Debug, "{record}");
+        recorder::write(record);
+    }
+    if recorder::is_on() || settings().log_level == LogLevel::Debug {
+        write(record);
+    }
 }
 
 /// `is_hook` tells a framework that was patched for ulms from one that we listen to unasked.
