@@ -20,6 +20,7 @@ const TABLES_EXPECTED: u8 = 3;
 #[derive(Default)]
 pub struct Habits {
     launches: u8,
+    writes_everywhere: bool,
     /// By position, a bit for each way in which it has been seen.
     seen: Vec<u8>,
     /// Positions whose blocks the kernel writes addresses to: always, and only when given a table.
@@ -63,9 +64,10 @@ impl Habits {
         false
     }
 
-    /// A watched launch could not be searched, so the next one is.
-    pub fn watch_again(&mut self) {
-        self.launches = 0;
+    /// A launch could not be watched, because queued work was waiting for the host. That would most
+    /// likely happen again, so from now on the kernel is taken to write addresses to all its blocks.
+    pub fn assume_the_worst(&mut self) {
+        self.writes_everywhere = true;
     }
 
     /// Records that a watched launch wrote addresses to its block at `position`.
@@ -77,9 +79,10 @@ impl Habits {
 
     /// Whether a launch may write addresses to its block at `position`.
     pub fn writes_addresses(&self, position: Position, has_table: bool) -> bool {
-        self.written[..=usize::from(has_table)]
-            .iter()
-            .any(|written| written.contains(&position))
+        self.writes_everywhere
+            || self.written[..=usize::from(has_table)]
+                .iter()
+                .any(|written| written.contains(&position))
     }
 }
 
@@ -126,5 +129,7 @@ mod tests {
         habits.learn(1, false);
         assert!(habits.writes_addresses(0, true) && !habits.writes_addresses(0, false));
         assert!(habits.writes_addresses(1, true) && habits.writes_addresses(1, false));
+        habits.assume_the_worst();
+        assert!(habits.writes_addresses(2, false));
     }
 }

@@ -172,7 +172,7 @@ impl State {
         )
     }
 
-    /// Records what a launch that was not watched may have written.
+    /// Records what a launch may have written, going by its kernel's habits.
     pub fn guess_writes(&mut self, reach: &Reach, habits: &Habits) {
         let has_table = reach.has_table();
         for holder in reach
@@ -184,11 +184,7 @@ impl State {
                 .operands
                 .iter()
                 .filter(|other| other.range != holder.range);
-            let targets = if reach.is_anywhere {
-                Targets::Unknown
-            } else {
-                Targets::guess(others.map(|other| other.range.start))
-            };
+            let targets = Targets::guess(others.map(|other| other.range.start));
             self.tables.add(holder.range.clone(), targets);
         }
     }
@@ -225,8 +221,7 @@ impl State {
                 .operands
                 .iter()
                 .filter(|operand| operand.range.contains(target));
-            (is_new && reach.is_anywhere)
-                || givers.any(|giver| is_new || giver.position != INDIRECT)
+            givers.any(|giver| is_new || giver.position != INDIRECT)
         };
         let wrote = |(holder, before): &(&Operand, FxHashSet<u64>)| {
             targets_of(self, holder)

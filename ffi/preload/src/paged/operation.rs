@@ -74,8 +74,9 @@ impl Locked {
         let (kind, habits) = (work.kind(), habits_of(work));
         let habits = habits.filter(|_| !cfg!(feature = "unprotected"));
         let mut reach = self.settled_reach(work, lane.context);
-        let is_watched =
-            habits.is_some_and(|habits| self.apply_habits(habits, work, lane.context, &mut reach));
+        let is_watched = !reach.is_anywhere
+            && habits
+                .is_some_and(|habits| self.apply_habits(habits, work, lane.context, &mut reach));
         let access = if reach.is_anywhere {
             Access::Anywhere
         } else {
@@ -94,13 +95,19 @@ impl Locked {
             counters().hidden_pointer_launches.fetch_add(1, Relaxed);
             log!(Debug, "{} {}", work.name(), reach);
         }
-        if let Some(habits) = habits {
-            self.guess_writes(&reach, &runtime::lock(habits));
-            if is_watched {
+        match habits {
+            // It is not waited for: such a kernel, like NCCL's, often waits for the next launch itself.
+            _ if reach.is_anywhere => reach
+                .operands
+                .iter()
+                .for_each(|operand| self.tables.add(operand.range.clone(), Targets::Unknown)),
+            Some(habits) if is_watched => {
                 log!(Debug, "watching {}", work.name());
                 self.watch(lane, &reach, habits, &claims);
                 return Ok(());
             }
+            Some(habits) => self.guess_writes(&reach, &runtime::lock(habits)),
+            None => {}
         }
         let bytes = reach
             .operands
@@ -137,13 +144,16 @@ impl Locked {
         };
         let suspects: Vec<_> = reach.live().filter(is_suspect).cloned().collect();
         drop(known);
-        if suspects.is_empty() || reach.is_anywhere {
+        if suspects.is_empty() {
             return is_watched;
         }
         let is_read = self.read_when_finished(&suspects).is_ok();
         *reach = self.settled_reach(work, context);
         reach.is_anywhere |= !is_read;
         let mut known = runtime::lock(habits);
+        if is_watched && reach.is_anywhere {
+            known.assume_the_worst();
+        }
         reach
             .live()
             .filter(|operand| operand.is_table)
@@ -187,24 +197,21 @@ impl Locked {
     /// Waits for the launch just made, and learns whether its kernel writes addresses.
     fn watch(&mut self, lane: Lane, reach: &Reach, habits: &Mutex<Habits>, claims: &[Claim]) {
         let _relaxed = RelaxedCapture::begin();
+        self.guess_writes(reach, &runtime::lock(habits));
         let stamp = self.tables.stamp();
         self.fence(lane, &[], u64::MAX);
-        match self.drain().and_then(|()| self.find_writes(reach, stamp)) {
-            Ok(written) => {
-                written.iter().for_each(|holder| {
-                    runtime::lock(habits).learn(holder.position, reach.has_table())
-                });
-                self.release(claims);
-            }
-            Err(_) => {
-                reach
-                    .operands
-                    .iter()
-                    .for_each(|operand| self.tables.add(operand.range.clone(), Targets::Unknown));
-                runtime::lock(habits).watch_again();
-                self.fence(lane, claims, u64::MAX);
-            }
+        let found = self.drain().and_then(|()| self.find_writes(reach, stamp));
+        let mut habits = runtime::lock(habits);
+        if let Ok(written) = found {
+            written
+                .iter()
+                .for_each(|holder| habits.learn(holder.position, reach.has_table()));
+            return self.release(claims);
         }
+        habits.assume_the_worst();
+        self.guess_writes(reach, &habits);
+        drop(habits);
+        self.fence(lane, claims, u64::MAX);
     }
 
     /// Completes tickets whose memory no queued work needs.
