@@ -19,7 +19,7 @@ use crate::carried;
 const FRAMEWORK_DEFAULTS: [(&str, &str); 3] = [
     // JAX would take most of the card as one block, in which live and dead buffers look alike.
     ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
-    ("XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),
+    ("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async"),
     // NCCL would register a graph's buffers, and registered memory cannot be paged.
     ("NCCL_GRAPH_REGISTER", "0"),
 ];
