@@ -50,6 +50,23 @@ macro_rules! driver_functions {
 
 include!("generated/cuda.rs");
 
+/// The header puts `id` in a union with a finer kind of location, of the same size, that we never use.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct CUmemLocation_st {
+    pub type_: CUmemLocationType,
+    pub id: core::ffi::c_int,
+}
+
+impl Default for CUmemLocation_st {
+    fn default() -> Self {
+        Self {
+            type_: CU_MEM_LOCATION_TYPE_INVALID,
+            id: 0,
+        }
+    }
+}
+
 /// The stream that waits for, and is waited for by, every blocking stream of its context.
 pub const CU_STREAM_LEGACY: CUstream = core::ptr::without_provenance_mut(1);
 /// The calling thread's own default stream.

@@ -117,5 +117,6 @@ pub fn capture_begins() {
 
 /// Call after a capture has ended, or has failed to begin.
 pub fn capture_ended() {
-    CAPTURES.fetch_sub(1, SeqCst);
+    // One that began by a call newer than our table was never counted.
+    let _ = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
 }

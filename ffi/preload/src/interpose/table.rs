@@ -23,9 +23,10 @@ hooks! {
     cuStreamDestroy cuStreamDestroy_v2 => |call, on| stream::destroy(call, on);
     cuStreamSynchronize cuStreamSynchronize_ptsz => |call, on| stream::synchronize(call, on);
     cuStreamBeginCapture cuStreamBeginCapture_ptsz cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz
-    cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz => |call, ..| stream::begin_capture(call);
+    cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz cuStreamBeginRecaptureToGraph
+    cuStreamBeginRecaptureToGraph_ptsz => |call, ..| stream::begin_capture(call);
     cuStreamEndCapture cuStreamEndCapture_ptsz => |call, on, _| stream::end_capture(call, on);
-    cuLaunchHostFunc cuLaunchHostFunc_ptsz cuStreamAddCallback cuStreamAddCallback_ptsz
+    cuLaunchHostFunc cuLaunchHostFunc_ptsz cuLaunchHostFunc_v2 cuLaunchHostFunc_v2_ptsz cuStreamAddCallback cuStreamAddCallback_ptsz
         => |call, ..| stream::add_host_function(call);
 
     cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuLibraryLoadData
@@ -44,15 +45,17 @@ hooks! {
     cuLaunchKernelEx cuLaunchKernelEx_ptsz => |call, config, kernel, parameters, extra|
         launch::kernel(call, kernel, config.as_ref().map_or(null_mut(), |config| config.hStream), parameters, extra);
     cuLaunch cuLaunchGrid => |call, ..| launch::opaque(call, null_mut());
-    cuLaunchGridAsync cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz => |call, .., on| launch::opaque(call, on);
+    cuLaunchGridAsync cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz cuFabricCpyBatchAsync
+    cuFabricCpyBatchAsync_ptsz => |call, .., on| launch::opaque(call, on);
     cuLaunchCooperativeKernelMultiDevice => |call, launches, count, _| launch::on_several_devices(call, launches, count);
 
     cuMemcpy cuMemcpy_ptds cuMemcpyHtoD_v2 cuMemcpyHtoD_v2_ptds cuMemcpyDtoH_v2 cuMemcpyDtoH_v2_ptds
     cuMemcpyDtoD_v2 cuMemcpyDtoD_v2_ptds
         => |call, to, from, bytes| transfer::one(call, null_mut(), || Transfer::copy(to as _, from as _, bytes));
     cuMemcpyAsync cuMemcpyAsync_ptsz cuMemcpyHtoDAsync_v2 cuMemcpyHtoDAsync_v2_ptsz cuMemcpyDtoHAsync_v2
-    cuMemcpyDtoHAsync_v2_ptsz cuMemcpyDtoDAsync_v2 cuMemcpyDtoDAsync_v2_ptsz
-        => |call, to, from, bytes, on| transfer::one(call, on, || Transfer::copy(to as _, from as _, bytes));
+    cuMemcpyDtoHAsync_v2_ptsz cuMemcpyDtoDAsync_v2 cuMemcpyDtoDAsync_v2_ptsz cuMemcpyWithAttributesAsync
+    cuMemcpyWithAttributesAsync_ptsz
+        => |call, to, from, bytes, .., on| transfer::one(call, on, || Transfer::copy(to as _, from as _, bytes));
     cuMemcpyPeer cuMemcpyPeer_ptds
         => |call, to, _, from, _, bytes| transfer::one(call, null_mut(), || Transfer::copy(to, from, bytes));
     cuMemcpyPeerAsync cuMemcpyPeerAsync_ptsz
@@ -64,7 +67,8 @@ hooks! {
     cuMemcpy2D_v2 cuMemcpy2D_v2_ptds cuMemcpy2DUnaligned_v2 cuMemcpy2DUnaligned_v2_ptds cuMemcpy3D_v2
     cuMemcpy3D_v2_ptds cuMemcpy3DPeer cuMemcpy3DPeer_ptds => |call, copy| transfer::listed(call, null_mut(), copy, 1);
     cuMemcpy2DAsync_v2 cuMemcpy2DAsync_v2_ptsz cuMemcpy3DAsync_v2 cuMemcpy3DAsync_v2_ptsz cuMemcpy3DPeerAsync
-    cuMemcpy3DPeerAsync_ptsz => |call, copy, on| transfer::listed(call, on, copy, 1);
+    cuMemcpy3DPeerAsync_ptsz cuMemcpy3DWithAttributesAsync cuMemcpy3DWithAttributesAsync_ptsz
+        => |call, copy, .., on| transfer::listed(call, on, copy, 1);
     cuMemcpyBatchAsync cuMemcpyBatchAsync_ptsz cuMemcpyBatchAsync_v2 cuMemcpyBatchAsync_v2_ptsz
         => |call, to, from, sizes, count, .., on| transfer::batch(call, on, to, from, sizes, count);
     cuMemcpy3DBatchAsync cuMemcpy3DBatchAsync_ptsz cuMemcpy3DBatchAsync_v2 cuMemcpy3DBatchAsync_v2_ptsz
@@ -92,7 +96,8 @@ hooks! {
 
     cuGraphAddMemcpyNode cuGraphAddMemsetNode => |call, _, _, _, _, node, _| graph::describe_node(call, node);
     cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams => |call, _, node| graph::describe_node(call, node);
-    cuGraphAddNode cuGraphAddNode_v2 cuGraphNodeSetParams => |call, .., node| graph::describe_node(call, node);
+    cuGraphAddNode cuGraphAddNode_v2 cuGraphAddNode_v3 cuGraphNodeSetParams cuGraphNodeSetParams_v2
+        => |call, .., node| graph::describe_node(call, node);
     cuGraphInstantiate cuGraphInstantiate_v2 cuGraphInstantiateWithFlags cuGraphInstantiateWithParams
     cuGraphInstantiateWithParams_ptsz => |call, executable, from, ..| graph::instantiate(call, executable, from);
     cuGraphExecUpdate cuGraphExecUpdate_v2 => |call, executable, from, ..| graph::update(call, executable, from);
@@ -136,6 +141,10 @@ hooks! {
         virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuMemExportToShareableHandle(exported, real, kind, flags));
     cuMulticastBindMem => |_call, group, at, handle, offset, bytes, flags|
         virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuMulticastBindMem(group, at, real, offset, bytes, flags));
+    cuMulticastBindMem_v2 => |_call, group, device, at, handle, offset, bytes, flags|
+        virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuMulticastBindMem_v2(group, device, at, real, offset, bytes, flags));
+    cuLogicalEndpointBindMem => |_call, endpoint, device, at, handle, offset, bytes, flags|
+        virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuLogicalEndpointBindMem(endpoint, device, at, real, offset, bytes, flags));
 
     cuPointerGetAttribute => |call, value, attribute, address| pointers::attribute(call, value, attribute, address);
     cuPointerGetAttributes => |call, count, attributes, values, address| pointers::attributes(call, count, attributes, values, address);
@@ -143,7 +152,8 @@ hooks! {
 
     cuPointerSetAttribute => |call, _, _, address| sharing::prepare_for_other_devices(call, address);
     cuMemGetHandleForAddressRange => |call, _, address, bytes, ..| sharing::register(call, address, bytes);
-    cuMulticastBindAddr => |call, _, _, address, bytes, _| sharing::register(call, address, bytes);
+    cuMulticastBindAddr cuMulticastBindAddr_v2 cuLogicalEndpointBindAddr
+        => |call, .., address, bytes, _| sharing::register(call, address as _, bytes as _);
     cuTexObjectCreate => |call, texture, resource, ..| sharing::create_texture(call, texture, resource);
     cuTexObjectDestroy => |call, texture| sharing::destroy_texture(call, texture);
     cuTexRefSetAddress_v2 => |call, _, _, address, bytes| sharing::register(call, address, bytes);

@@ -250,20 +250,21 @@ impl State {
 
     /// Gives freed memory back if it is time. Returns how long until it is.
     pub fn tidy_if_due(&mut self) -> Option<Duration> {
-        let remaining = self.mode.tidy_at?.saturating_duration_since(Instant::now());
-        if !remaining.is_zero() {
-            return Some(remaining);
+        if self.mode.tidy_at? <= Instant::now() {
+            self.tidy();
         }
-        self.tidy();
-        None
+        Some(self.mode.tidy_at?.saturating_duration_since(Instant::now()))
     }
 
     pub fn tidy(&mut self) {
         self.reclaim_finished();
         if self.does_everything_fit() {
+            // An open batch would keep freed pages from the pager.
+            self.close_batches(|_| true);
             self.end_paging(None);
         }
-        self.mode.tidy_at = None;
+        let is_unfinished = !self.mode.is_fitting() && self.does_everything_fit();
+        self.mode.tidy_at = is_unfinished.then(|| Instant::now() + TIDY_DELAY);
         self.devices
             .values_mut()
             .filter(|device| device.pager.is_none())
