@@ -151,7 +151,9 @@ FAILS(no_such_device, "HPVM_OCL_DEVICE=99 matches no OpenCL device. There are:\n
   prepare();
 }
 FAILS(an_untracked_argument, "ERROR: Requesting memory not present in Table\n") { bind(prepare(), 0, data + 1, 4, IN); }
-FAILS(an_empty_argument, "llvm_hpvm_ocl_argument_ptr: argument 0 has a size of zero") { bind(prepare(), 0, data, 0, IN); }
+FAILS(an_empty_argument, "llvm_hpvm_ocl_argument_ptr: argument 0 has a size of zero") {
+  bind(prepare(), 0, data, 0, IN);
+}
 FAILS(a_missing_file, "ERROR: llvm_hpvm_ocl_launch: Failure to load Program Binary /no/such.cl: No such file") {
   llvm_hpvm_ocl_launch("/no/such.cl", "k");
 }
@@ -172,11 +174,16 @@ FAILS(no_such_kernel, "ERROR: Failure to create kernel\nErrorCode: CL_INVALID_KE
 FAILS(no_such_argument, "ERROR: Failure to set constant input argument\nErrorCode: CL_INVALID_ARG_INDEX\n") {
   SCALAR(prepare(), 9, 0);
 }
-FAILS(arguments_left_unset, "ERROR: Failure to enqueue kernel\nErrorCode: CL_INVALID_KERNEL_ARGS\n") { execute(prepare(), 1); }
+FAILS(arguments_left_unset, "ERROR: Failure to enqueue kernel\nErrorCode: CL_INVALID_KERNEL_ARGS\n") {
+  execute(prepare(), 1);
+}
 FAILS(four_dimensions, "llvm_hpvm_ocl_executeNode: a kernel has 1 to 3 dimensions, not 4") {
   llvm_hpvm_ocl_executeNode(prepare(), 4, NULL, (size_t[]){1, 1, 1, 1});
 }
-FAILS(an_object_too_large, "ERROR: Failure to allocate memory on device\nErrorCode: CL_") { bind(prepare(), 0, data, -1, OUT); }
+/* PoCL fails to allocate on the device. NVIDIA allocates at first use, so it fails to copy to it. */
+FAILS(an_object_too_large, " device\nErrorCode: CL_") {
+  bind(prepare(), 0, data, -1, OUT);
+}
 FAILS(a_read_too_long, "ERROR: [getOutput] Failure to read output\nErrorCode: CL_INVALID_VALUE\n") {
   void *add = prepare();
   llvm_hpvm_ocl_getOutput(add, NULL, llvm_hpvm_ocl_output_ptr(add, 0, 8), 1ull << 60);

@@ -33,7 +33,8 @@ cl_int clEnqueueNDRangeKernel(cl_command_queue queue, cl_kernel kernel, cl_uint 
                               const size_t *global, const size_t *local, cl_uint count, const cl_event *after,
                               cl_event *event) {
   if (last_kernel) clReleaseEvent(last_kernel);
-  cl_int status = REAL(clEnqueueNDRangeKernel, KERNEL_RUNS)(queue, kernel, dims, at, global, local, count, after, &last_kernel);
+  cl_int status =
+      REAL(clEnqueueNDRangeKernel, KERNEL_RUNS)(queue, kernel, dims, at, global, local, count, after, &last_kernel);
   if (event) clRetainEvent(*event = last_kernel);
   return status;
 }

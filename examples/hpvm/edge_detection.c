@@ -120,7 +120,8 @@ static bool is_right(image *frame, int reported_steepest) {
   image smooth = {{0}}, laplacian, slope;
   EACH_PIXEL {
     for (int dy = -1; dy <= 1; dy++)
-      for (int dx = -1; dx <= 1; dx++) smooth[y][x] += (2 - dx * dx) * (2 - dy * dy) * pixel(frame[INPUT], x + dx, y + dy);
+      for (int dx = -1; dx <= 1; dx++)
+        smooth[y][x] += (2 - dx * dx) * (2 - dy * dy) * pixel(frame[INPUT], x + dx, y + dy);
     smooth[y][x] /= 16;
   }
   EACH_PIXEL {
