@@ -225,3 +225,15 @@ CASE(allocator, outgrows_the_budget_and_fits_again, "pages alone") {
     FINISH(kept);
     release(table);
 }
+
+CASE(allocator, network_buffer, "special") {
+    CUdeviceptr (*allocate)(size_t) = dlsym(dlopen(getenv("STAND_IN_NCCL"), RTLD_NOW), "allocate_for_the_network");
+    REQUIRE(allocate);
+    crowd_out(gpu->stream);
+    Tensor buffer = tensor_at(allocate(PIECE), PIECE), other = filled(PIECE);
+    fill(buffer, gpu->stream);
+    crowd_out(gpu->stream);
+    mix(other, buffer, other, gpu->stream);
+    FINISH(other);
+    FINISH(buffer);
+}

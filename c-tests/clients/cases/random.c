@@ -4,7 +4,7 @@
 
 enum { TENSORS = 14, STREAMS = 3, STEPS = 150 };
 
-typedef enum { PLAIN, POOLED, MAPPED } Origin;
+typedef enum { PLAIN, POOLED, MAPPED, REPORTED } Origin;
 
 static struct Slot {
     Tensor tensor;
@@ -13,6 +13,11 @@ static struct Slot {
     /* Recorded after its last use. */
     CUevent used;
 } slots[TENSORS], table;
+
+/* Reported tensors are carved from this, each slot's from a part of its own. */
+enum { PART = 5 * MIB + 512 };
+static CUdeviceptr segment;
+static void (*created)(CUdeviceptr, size_t), (*dropped)(CUdeviceptr);
 
 static CUstream streams[STREAMS], stream;
 static struct Slot *held[4];
@@ -34,7 +39,12 @@ static void end_step(void) {
 static void create(struct Slot *slot) {
     size_t bytes = below(4) ? MIB + below(6 * MIB) / 4 * 4 : 4096 + below(MIB) / 4 * 4;
     CUdeviceptr address;
-    slot->origin = below(3);
+    slot->origin = segment && below(2) ? REPORTED : below(3);
+    if (slot->origin == REPORTED) {
+        bytes = bytes > 4 * MIB ? 4 * MIB : bytes;
+        address = segment + (slot - slots) * PART + 512 * below(MIB / 512);
+        if (created) created(address, bytes);
+    }
     if (slot->origin == PLAIN) CHECK(cuMemAlloc_v2(&address, bytes));
     if (slot->origin == POOLED) CHECK(cuMemAllocAsync(&address, bytes, stream));
     if (slot->origin == MAPPED) {
@@ -54,6 +64,7 @@ static void destroy(struct Slot *slot) {
         CHECK(cuMemUnmap(it.address, slot->mapped_bytes));
         CHECK(cuMemAddressFree(it.address, slot->mapped_bytes));
     }
+    if (slot->origin == REPORTED && dropped) dropped(it.address);
     free(it.expected);
 }
 
@@ -119,6 +130,9 @@ CASE(random, program, "pages") {
     stream = streams[0] = gpu->stream;
     streams[1] = NULL;
     streams[2] = CU_STREAM_PER_THREAD;
+    created = dlsym(RTLD_DEFAULT, "fromFrameworkMalloc");
+    dropped = dlsym(RTLD_DEFAULT, "fromFrameworkFree");
+    if (below(3)) CHECK(cuMemAlloc_v2(&segment, TENSORS * PART));
     table.tensor = tensor(4 * sizeof(Operands));
     CHECK(cuEventCreate(&table.used, CU_EVENT_DISABLE_TIMING));
     for (int i = 0; i < TENSORS; i++) {
@@ -139,4 +153,5 @@ CASE(random, program, "pages") {
     }
     CHECK(cuEventDestroy_v2(table.used));
     release(table.tensor);
+    CHECK(cuMemFree_v2(segment));
 }

@@ -1,6 +1,9 @@
 //! How much is moved, pinned and promised, and what happens when memory runs out.
 
-use crate::harness::{BUDGET, MIB, assert_tidy, check_all, paged, plain};
+use tempfile::TempDir;
+use ulms_c_tests::Run;
+
+use crate::harness::{BUDGET, MIB, assert_tidy, check_all, library, paged, plain};
 
 #[test]
 fn a_job_that_fits_pins_and_moves_nothing() {
@@ -42,12 +45,9 @@ fn a_job_larger_than_the_card_needs_ulms_and_no_settings() {
     assert!(small_card().preloaded().succeed().stat("bytes_out") > 0);
 }
 
-#[test]
-fn an_allocation_past_the_host_limit_fails_and_loses_nothing() {
-    let limit = 64 * MIB;
-    let run = paged("allocator/running_out")
-        .env("ULMS_HOST_MEMORY", limit.to_string())
-        .succeed();
+/// For a run whose own share of host memory is 64 MiB.
+fn assert_runs_out_cleanly(run: Run) {
+    let (run, limit) = (run.succeed(), 64 * MIB);
     assert_tidy(&run);
     // The limit is on paged data. The search for addresses pins a little more.
     assert!(run.counter("peak_host_bytes") < limit + 2 * MIB, "{run}");
@@ -56,7 +56,30 @@ fn an_allocation_past_the_host_limit_fails_and_loses_nothing() {
         .lines()
         .find_map(|line| line.strip_prefix("allocated "));
     let allocated: u64 = line.unwrap().parse().unwrap();
-    assert!(allocated > BUDGET && allocated <= BUDGET + limit, "{run}");
+    assert!(allocated > limit && allocated <= BUDGET + limit, "{run}");
+}
+
+#[test]
+fn an_allocation_past_the_host_limit_fails_and_loses_nothing() {
+    assert_runs_out_cleanly(paged("allocator/running_out").env("ULMS_HOST_MEMORY", "64MiB"));
+}
+
+#[test]
+fn local_ranks_share_the_host_limit() {
+    let run = paged("allocator/running_out").env("ULMS_HOST_MEMORY", "128MiB");
+    assert_runs_out_cleanly(run.env("LOCAL_WORLD_SIZE", "2"));
+}
+
+#[test]
+fn a_network_buffer_stays_with_the_driver_and_within_the_budget() {
+    let directory = TempDir::new().unwrap();
+    let nccl = directory.path().join("libnccl.so.2");
+    std::fs::copy(library("nccl").build(), &nccl).unwrap();
+    let run = paged("allocator/network_buffer")
+        .env("STAND_IN_NCCL", nccl)
+        .succeed();
+    assert_tidy(&run);
+    assert_eq!(run.counter("cuMemAlloc"), 1, "{run}");
 }
 
 #[test]
