@@ -73,3 +73,13 @@ fn random_programs_under_several_budgets() {
         assert_eq!(run.stat("allocated_bytes"), 0, "a leak in {run}");
     });
 }
+
+/// The simulated driver really loses what is discarded, so this checks the engine's idea of dead.
+#[test]
+fn the_unified_engine_keeps_the_data() {
+    let topics = ["graph", "lifetime", "random"];
+    let is_chosen = |case: &Case| topics.iter().any(|topic| case.name.starts_with(topic));
+    check_all(ordinary_cases().into_iter().filter(is_chosen), |case| {
+        paged(&case.name).env("ULMS_ENGINE", "unified").succeed();
+    });
+}
