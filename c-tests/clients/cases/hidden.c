@@ -183,6 +183,27 @@ CASE(hidden, table_copied_by_an_ordinary_kernel, "pages hidden") {
     release(table);
 }
 
+/* The writer is given the same blocks every time, and copies nothing at first. The reader's first
+ * table is new to it, and its second comes after one that it has followed. */
+CASE(hidden, table_from_a_conditional_writer, "pages hidden") {
+    Tensor original = tensor(4096), zeros = tensor(4096), table = tensor(4096);
+    Operands copying = operands(table, zeros, original), idle = copying;
+    idle.count = 0;
+    CHECK(cuMemsetD8Async(zeros.address, 0, 4096, gpu->stream));
+    for (int round = 0; round < 2; round++) {
+        begin();
+        crowd_out(gpu->stream);
+        CHECK(cuMemsetD8Async(table.address, 0, 4096, gpu->stream));
+        upload(original.address, &entry, sizeof entry);
+        for (int i = 0; i < 24; i++) launch_mix(&idle, gpu->stream);
+        launch_mix(&copying, gpu->stream);
+        use_table(table.address);
+    }
+    release(original);
+    release(zeros);
+    release(table);
+}
+
 /* As an integer `arange`, which is given an address only when it builds a table. */
 CASE(hidden, writer_given_numbers_at_first, "pages hidden") {
     Tensor table = tensor(sizeof entry);

@@ -85,6 +85,16 @@ CASE(launch, pointer_past_the_end, "pages") {
     for (int i = 0; i < 3; i++) FINISH(tensors[i]);
 }
 
+CASE(launch, pointer_before_the_start, "pages") {
+    Tensor tensors[] = {filled(PIECE), filled(PIECE), filled(1000), filled(PIECE - 512), filled(PIECE)};
+    for (int i = 0; i < 5; i++) {
+        crowd_out(gpu->stream);
+        LAUNCH(kernel("fill_after"), gpu->stream, &(CUdeviceptr){tensors[i].address - 4}, &tensors[i].count, &i);
+        expect_fill(tensors[i], i);
+    }
+    for (int i = 0; i < 5; i++) FINISH(tensors[i]);
+}
+
 CASE(launch, larger_than_the_budget, "pages") {
     Tensor large = filled(BUDGET + 8 * MIB), small = filled(PIECE);
     mix(large, large, large, gpu->stream);

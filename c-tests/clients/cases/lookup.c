@@ -61,4 +61,5 @@ CASE(lookup, answers_before_init, "bare") {
     REQUIRE(!in_driver("cuNoSuchFunction") && dlerror());
     CUdeviceptr address;
     EXPECT(CUDA_ERROR_NOT_INITIALIZED, cuMemAlloc_v2(&address, PIECE));
+    CHECK(cuInit(0));
 }

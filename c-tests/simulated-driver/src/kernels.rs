@@ -24,6 +24,10 @@ pub fn twin(name: &str) -> Option<Twin> {
             let [end, count, seed] = launch.words(0);
             fill(bus, [end - 4 * count, count, seed])
         },
+        "fill_after" => |launch, bus| {
+            let [before, count, seed] = launch.words(0);
+            fill(bus, [before + 4, count, seed])
+        },
         "mix" | "ulms_demo_mix" => |launch, bus| mix(bus, launch.words(0)),
         "mix_packed" => |launch, bus| mix(bus, launch.words(1)),
         "mix_table" => |launch, bus| {

@@ -158,7 +158,8 @@ impl Device {
             reserve,
             unpaged_bytes: 0,
             promised_pages: 0,
-            arena: Arena::new(addresses.start..aliases, page_bytes),
+            // The gap makes an address just before the first allocation ours too.
+            arena: Arena::new(addresses.start + page_bytes..aliases, page_bytes),
             stock,
             backing: FxHashMap::default(),
             spare: BTreeSet::new(),
