@@ -59,10 +59,8 @@ unsafe fn map(start: u64, size: u64, protection: i32, flags: i32, descriptor: i3
 impl Span {
     fn anywhere(hint: u64, size: u64, protection: i32) -> Outcome<Self> {
         // SAFETY: not a fixed mapping.
-        Ok(Self {
-            start: unsafe { map(hint, size, protection, ANONYMOUS, -1) }?,
-            size,
-        })
+        let start = unsafe { map(hint, size, protection, ANONYMOUS, -1) }?;
+        Ok(Self { start, size })
     }
 
     /// Addresses that the host cannot read. They cost nothing, however many.
