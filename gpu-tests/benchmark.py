@@ -9,10 +9,10 @@ import sys
 import time
 from fractions import Fraction
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
-from child import GIB, MIB, Child, Outcome, python
+from child import GIB, MIB, WARM_UP_STEPS, Child, Outcome, python
 
 JOBS = ["gpt2", "resnet", "llama", "bert", "decode", "vit", "lora", "lstm", "launches"]
 PEERS = ["save_on_cpu", "checkpointing"]
@@ -101,13 +101,11 @@ class Benchmark:
         command = [self.arguments.ulms, "simulate", self.trace(job), "--json"]
         for way, speed in self.native[job].get("link", {}).items():
             command += [f"--link-{way}", str(speed)]
-        done = subprocess.run([*command, "--gpu-memory", "1TiB", str(budget)], capture_output=True)
+        done = subprocess.run([*command, "--gpu-memory", str(budget)], capture_output=True)
         if done.returncode:
             return "failed"
-        # A recorded trace has no step marks, so this is the paging cost spread over all steps.
-        unpaged, paged = (json.loads(line)["total_seconds"] for line in done.stdout.splitlines())
-        extra = 1e3 * (paged - unpaged) / self.arguments.steps
-        return f"{self.native[job]['plain']['ms'] + extra:.0f}"
+        steps = json.loads(done.stdout)["step_seconds"]
+        return f"{1e3 * mean(steps[WARM_UP_STEPS:]):.0f}" if steps[WARM_UP_STEPS:] else "no steps"
 
     def show(self, job: str, variant: str, outcome: Outcome) -> None:
         result = outcome.result

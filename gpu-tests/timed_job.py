@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 import jobs
-from child import report
+from child import WARM_UP_STEPS, report
 from jobs import DEVICE, DRY_RUN
 
-WARM_UP_STEPS = 2
 # Imported while the child before this one is being timed.
 SLOW_IMPORTS = {
     "gpt2": "transformers.models.gpt2.modeling_gpt2",

@@ -6,10 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
-    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
-};
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::{CudaContext, sys};
 use opencl3::device::{CL_DEVICE_TYPE_ALL, Device, get_all_devices};
 use serde_json::{Value, json};
@@ -154,36 +151,52 @@ fn check_cuda(findings: &mut Findings) -> bool {
         let Ok(context) = context else { continue };
         let advice = "Paging is no faster than the link. See `nvidia-smi -q` for its width and for other jobs.";
         findings.add(&format!("{topic} link"), advice, link(&context));
-        let engine = |attribute, needs: &str, text: &str| {
-            ensure!(
-                context.attribute(attribute)? != 0,
-                "this engine needs {needs}, which the GPU lacks"
-            );
-            Ok((text.to_owned(), Value::Null))
-        };
-        let paged = engine(
-            CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
-            "virtual memory calls",
-            "can run",
-        );
-        can_page |= findings.add(
-            &format!("{topic} paged"),
-            "Programs will run unpaged on it.",
-            paged,
-        );
-        let untested = "can run, but has been tested only on the simulated driver";
-        let unified = engine(
-            CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
-            "managed memory with page faults",
-            untested,
-        );
+        let advice = "Programs will run unpaged on it. A newer driver may help.";
+        can_page |= findings.add(&format!("{topic} paged"), advice, paged_engine(&context));
+        let advice = "Use the paged engine, which is the default.";
         findings.add(
             &format!("{topic} unified"),
-            "Use the paged engine, which is the default.",
-            unified,
+            advice,
+            unified_engine(&context),
         );
     }
     can_page
+}
+
+fn paged_engine(context: &CudaContext) -> Result<(String, Value)> {
+    let can_map =
+        context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)?;
+    ensure!(
+        can_map != 0,
+        "the driver has no virtual memory management for it"
+    );
+    // SAFETY: zero is a valid value of each field.
+    let mut host_page: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
+    host_page.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    host_page.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    host_page.location.id = context
+        .attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?
+        .max(0);
+    let smallest = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    // SAFETY: both pointers are to live values.
+    let status = unsafe { sys::cuMemGetAllocationGranularity(&mut 0, &host_page, smallest) };
+    ensure!(
+        status.result().is_ok(),
+        "the driver cannot map host memory into it"
+    );
+    Ok(("can run".into(), Value::Null))
+}
+
+fn unified_engine(context: &CudaContext) -> Result<(String, Value)> {
+    let can_fault = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?;
+    ensure!(
+        can_fault != 0,
+        "the GPU has no managed memory with page faults"
+    );
+    Ok((
+        "can run, but has been tested only on the simulated driver".into(),
+        Value::Null,
+    ))
 }
 
 fn library() -> Result<(String, Value)> {

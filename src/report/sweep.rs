@@ -97,7 +97,7 @@ impl Sweep {
     }
 }
 
-/// The median step, or the whole trace if it marks no steps.
+/// The median step, or the whole trace if no steps were found.
 pub fn typical_step(outcome: &Outcome) -> f64 {
     let mut steps = outcome.step_seconds.clone();
     steps.sort_by(f64::total_cmp);

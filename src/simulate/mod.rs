@@ -152,7 +152,11 @@ pub fn replay(
         Ok(ControlFlow::Continue(()))
     });
     if let Some(line) = cut.with_context(failure)? {
-        eprintln!("ulms: the trace is cut short in line {line}; using what comes before");
+        // A report replays its trace many times.
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        WARNING.call_once(|| {
+            eprintln!("ulms: the trace is cut short in line {line}; using what comes before")
+        });
     }
     Ok(programs.into_iter().map(Program::finish).collect())
 }
