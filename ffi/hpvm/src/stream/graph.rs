@@ -137,7 +137,11 @@ impl Graph {
                 let _stages_have_returned = lock(&self.threads);
                 queue.pop_late()
             });
-            let value = value.ok_or_else(no_result)?;
+            let Some(value) = value else {
+                // SAFETY: the block is from `malloc`, and has not been handed out.
+                unsafe { libc::free(block) };
+                return Err(no_result());
+            };
             // SAFETY: the block has room for every field, and none is larger than `value`.
             unsafe {
                 field.copy_from_nonoverlapping(value.to_le_bytes().as_ptr(), *size);
