@@ -127,6 +127,24 @@ impl Link {
         self.flow_until(time.max(self.now));
     }
 
+    pub fn queued_bytes(&self, direction: Direction) -> u64 {
+        self.queues[direction as usize]
+            .iter()
+            .map(|transfer| transfer.bytes)
+            .sum()
+    }
+
+    /// Waits from `time` until one queue is empty, and returns when that is.
+    pub fn drain(&mut self, time: f64, direction: Direction) -> f64 {
+        self.advance(time);
+        while !self.queues[direction as usize].is_empty()
+            && let Some((end, _)) = self.next_end()
+        {
+            self.advance(end);
+        }
+        self.now
+    }
+
     fn speed(&self, direction: Direction) -> f64 {
         self.speeds
             .of(direction, self.queues.iter().all(|queue| !queue.is_empty()))

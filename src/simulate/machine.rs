@@ -5,22 +5,20 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::{Result, bail};
-use ulms_core::paging::{Move, MoveKind, Operation, Pager, Ticket};
+use ulms_core::paging::{Operation, Pager, Ticket};
 
-use super::link::{Direction, Link, Speeds};
+use super::link::Speeds;
+use super::mover::Mover;
 use super::{Event, Outcome};
 
-/// What the engine's steps cost on an H100, in nanoseconds.
+/// The nanoseconds that the host takes for an operation, and the pager thread to notice something.
 const ISSUE: f64 = 8_000.0;
-const MAP: f64 = 29_000.0;
-const UNMAP: f64 = 19_000.0;
-const COPY_CALL: f64 = 8_000.0;
 const WAKE: f64 = 20_000.0;
 /// How many operations the host can be ahead of the GPU.
 const QUEUE_DEPTH: usize = 1000;
 /// The engine learns of completions in batches of this size.
 const BATCH_BYTES: u64 = 16 << 20;
-const BATCH_OPERATIONS: usize = 32;
+const BATCH_OPERATIONS: usize = 64;
 
 pub type Observer<'a> = &'a mut dyn FnMut(Event<'_>);
 
@@ -37,13 +35,9 @@ pub struct Machine {
     pub outcome: Outcome,
     page_bytes: u64,
     host: f64,
-    /// When the pager thread next looks for work, unless it is asleep.
-    pager_thread: f64,
+    mover: Mover,
+    /// The pager thread waits for a copy, a fence or the host.
     asleep: bool,
-    /// The move that it is busy with, to be reported when it next looks.
-    mapping: Option<u64>,
-    host_mapped: HashSet<u64>,
-    link: Link,
     /// All streams share one queue, since a trace does not say how they depend on each other.
     gpu: f64,
     stream_ends: HashMap<u64, f64>,
@@ -63,11 +57,8 @@ impl Machine {
             },
             page_bytes,
             host: 0.0,
-            pager_thread: 0.0,
+            mover: Mover::new(page_bytes, speeds),
             asleep: true,
-            mapping: None,
-            host_mapped: HashSet::new(),
-            link: Link::new(speeds),
             gpu: 0.0,
             stream_ends: HashMap::new(),
             queued: VecDeque::new(),
@@ -102,7 +93,10 @@ impl Machine {
         if let Some(ticket) = ticket {
             self.wake_pager();
             self.hold_until(|pager| pager.is_ready(ticket), observe)?;
-            duration += self.link.read_in_place(self.bytes_in_slots(operation));
+            duration += self
+                .mover
+                .link
+                .read_in_place(self.bytes_in_slots(operation));
         }
         let start = self.end();
         self.gpu = start + duration;
@@ -135,7 +129,7 @@ impl Machine {
 
     pub fn remove_page(&mut self, page: u64, observe: Observer<'_>) -> Result<()> {
         self.hold_until(|pager| pager.remove_page(page), observe)?;
-        self.host_mapped.remove(&page);
+        self.mover.host_mapped.remove(&page);
         Ok(())
     }
 
@@ -154,7 +148,7 @@ impl Machine {
     }
 
     fn bytes_in_slots(&self, operation: Operation<'_>) -> u64 {
-        if self.host_mapped.is_empty() {
+        if self.mover.host_mapped.is_empty() {
             return 0;
         }
         let pages = operation.touches.iter().flat_map(|touch| {
@@ -162,7 +156,7 @@ impl Machine {
                 .step_by(self.page_bytes as usize)
         });
         let in_slots: HashSet<_> = pages
-            .filter(|page| self.host_mapped.contains(page))
+            .filter(|page| self.mover.host_mapped.contains(page))
             .collect();
         in_slots.len() as u64 * self.page_bytes
     }
@@ -175,8 +169,10 @@ impl Machine {
 
     fn wake_pager(&mut self) {
         if self.asleep {
-            self.pager_thread =
-                (self.host + WAKE).min(self.next_pager_step().unwrap_or(f64::INFINITY));
+            let noticed = self.host.max(self.mover.time) + WAKE;
+            self.mover.time = self
+                .next_pager_step()
+                .map_or(noticed, |other| other.min(noticed));
             self.asleep = false;
         }
     }
@@ -208,84 +204,33 @@ impl Machine {
 
     fn next_pager_step(&self) -> Option<f64> {
         if !self.asleep {
-            return Some(self.pager_thread);
+            return Some(self.mover.time);
         }
         let ends = [
-            self.link.next_end().map(|(end, _)| end),
+            self.mover.link.next_end().map(|(end, _)| end),
             self.fenced.front().map(|(end, _)| *end),
         ];
         ends.into_iter()
             .flatten()
             .reduce(f64::min)
-            .map(|end| end.max(self.pager_thread) + WAKE)
+            .map(|end| end.max(self.mover.time) + WAKE)
     }
 
-    /// The pager thread does one thing, starting at `time`.
     fn step_pager(&mut self, time: f64, observe: Observer<'_>) {
         let Some(pager) = &mut self.pager else {
             return;
         };
-        (self.pager_thread, self.asleep) = (time, false);
-        self.link.advance(time);
         while let Some(&(_, ticket)) = self.fenced.front().filter(|(end, _)| *end <= time) {
             pager.complete(ticket);
             self.fenced.pop_front();
         }
-        if let Some(page) = self.mapping.take() {
-            pager.finish_move(page, true);
-        } else if let Some(copy) = self.link.ended.pop_front() {
-            let (start, end) = (copy.start as u64, copy.end as u64);
-            observe(Event::Copy {
-                direction: copy.direction,
-                start,
-                end,
-                bytes: copy.bytes,
-            });
-            self.mapping = Some(copy.page);
-            self.pager_thread += if copy.direction == Direction::Out {
-                UNMAP
-            } else {
-                0.0
-            };
-        } else if let Some(order) = pager.next_move() {
-            let (frames, slots) = (pager.frames_in_use(), pager.slots_in_use());
+        let before = (pager.frames_in_use(), pager.slots_in_use());
+        self.mover.time = time;
+        self.asleep = !self.mover.step(pager, observe);
+        [self.outcome.bytes_in, self.outcome.bytes_out] = self.mover.copied;
+        let (frames, slots) = (pager.frames_in_use(), pager.slots_in_use());
+        if (frames, slots) != before {
             self.note_memory(time, frames, slots, observe);
-            self.start_move(order);
-        } else {
-            self.asleep = true;
-        }
-    }
-
-    fn start_move(&mut self, Move { page, kind, data }: Move) {
-        let unmap_slot = if self.host_mapped.remove(&page) {
-            UNMAP
-        } else {
-            0.0
-        };
-        let copy_calls = data.runs(self.page_bytes).count() as f64 * COPY_CALL;
-        let bytes = data.bytes(self.page_bytes);
-        self.pager_thread += match kind {
-            MoveKind::Back | MoveKind::MapHost => MAP,
-            MoveKind::Fetch => unmap_slot + MAP + copy_calls,
-            MoveKind::Evict => copy_calls,
-            MoveKind::Discard => UNMAP,
-        };
-        match kind {
-            MoveKind::Fetch => {
-                self.outcome.bytes_in += bytes;
-                self.link
-                    .enqueue(self.pager_thread, Direction::In, page, bytes);
-            }
-            MoveKind::Evict => {
-                self.outcome.bytes_out += bytes;
-                self.link
-                    .enqueue(self.pager_thread, Direction::Out, page, bytes);
-            }
-            MoveKind::Back | MoveKind::Discard | MoveKind::MapHost => {
-                self.host_mapped
-                    .extend((kind == MoveKind::MapHost).then_some(page));
-                self.mapping = Some(page);
-            }
         }
     }
 }

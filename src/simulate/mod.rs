@@ -5,6 +5,7 @@
 
 mod link;
 mod machine;
+mod mover;
 mod program;
 mod reader;
 mod steps;

@@ -63,13 +63,17 @@ impl Alignment {
             .filter(|&cursor| cursor >= history.oldest() && self.disagreements.count_ones() < 24)
     }
 
-    /// What a block of this size is expected to measure this time round.
-    pub fn scaled(&self, bytes: u64) -> u64 {
-        (bytes as f64 * ((self.new_bytes + 1.0) / (self.twin_bytes + 1.0))) as u64
+    /// How large new blocks are this time round, against their twins.
+    pub fn scale(&self) -> f64 {
+        (self.new_bytes + 1.0) / (self.twin_bytes + 1.0)
     }
 
     pub fn catch_up(&mut self, history: &mut History) {
         for at in (self.aligned + 1).max(history.oldest())..=history.now() {
+            self.credit = (self.credit + CREDIT_PER_OPERATION).min(MOST_CREDIT);
+            if self.repeat(history, at) {
+                continue;
+            }
             let followed = self
                 .cursor
                 .and_then(|cursor| self.follow(history, at, cursor));
@@ -79,7 +83,6 @@ impl Alignment {
             self.pair(history, at, followed);
             let agrees = followed.is_some_and(|then| compare(history, at, then) == ALIKE);
             self.disagreements = self.disagreements << 1 | u32::from(!agrees);
-            self.credit = (self.credit + CREDIT_PER_OPERATION).min(MOST_CREDIT);
             match check_landmarks(history, at, followed) {
                 Some(true) => self.missed_landmarks = 0,
                 Some(false) => self.missed_landmarks += 1,
@@ -92,6 +95,53 @@ impl Alignment {
             }
         }
         self.aligned = history.now();
+    }
+
+    /// The usual case, cheaply: the same kernel as after the cursor, and each block where its twin was.
+    fn repeat(&mut self, history: &mut History, at: Position) -> bool {
+        let Some(then) = self
+            .cursor
+            .map(|cursor| cursor + 1)
+            .filter(|&then| then >= history.oldest())
+        else {
+            return false;
+        };
+        let (uses, others) = (history.uses_of(at), history.uses_of(then));
+        let is_like_twin = |(id, other): (UseId, UseId)| {
+            let (used, twin) = (&history[id], &history[other]);
+            match history.previous(id) {
+                None => used.bytes == twin.bytes && twin.born() == then,
+                Some(_) if used.born() < then => used.is_same_block(twin),
+                Some(previous) => history
+                    .twin(previous)
+                    .is_some_and(|twin| history.next(twin) == Some(other)),
+            }
+        };
+        if history.kind(at) != history.kind(then)
+            || uses.end - uses.start != others.end - others.start
+            || !uses.clone().zip(others.clone()).all(is_like_twin)
+        {
+            return false;
+        }
+        for (id, twin) in uses.zip(others) {
+            self.set_twin(history, id, twin, at - then);
+            let used = &history[id];
+            if used.born() < then && is_landmark(history, id) {
+                self.missed_landmarks = 0;
+            }
+        }
+        self.cursor = Some(then);
+        self.disagreements <<= 1;
+        true
+    }
+
+    fn set_twin(&mut self, history: &mut History, id: UseId, twin: UseId, lag: u64) {
+        history.set_twin(id, twin, lag);
+        if history[id].born() == history[id].at {
+            const DECAY: f64 = 63.0 / 64.0;
+            self.new_bytes = self.new_bytes * DECAY + history[id].bytes as f64;
+            self.twin_bytes = self.twin_bytes * DECAY + history[twin].bytes as f64;
+        }
     }
 
     /// The counterpart of `at` near the cursor, or `None` if it looks like an added operation.
@@ -175,9 +225,10 @@ impl Alignment {
         };
         let (uses, others) = (history.uses_of(at), history.uses_of(then));
         let (count, other_count) = (uses.clone().count(), others.clone().count());
-        self.taken.clear();
-        self.taken.resize(count + other_count, false);
-        let (paired, taken) = self.taken.split_at_mut(count);
+        let mut flags = core::mem::take(&mut self.taken);
+        flags.clear();
+        flags.resize(count + other_count, false);
+        let (paired, taken) = flags.split_at_mut(count);
         for evidence in [
             Evidence::Identity,
             Evidence::Twins,
@@ -208,16 +259,11 @@ impl Alignment {
                     });
                 if let Some(other) = found {
                     (paired[index], taken[other]) = (true, true);
-                    let twin = others.start + other as u64;
-                    history.set_twin(id, twin, at - then);
-                    if history[id].born() == at {
-                        const DECAY: f64 = 63.0 / 64.0;
-                        self.new_bytes = self.new_bytes * DECAY + history[id].bytes as f64;
-                        self.twin_bytes = self.twin_bytes * DECAY + history[twin].bytes as f64;
-                    }
+                    self.set_twin(history, id, others.start + other as u64, at - then);
                 }
             }
         }
+        self.taken = flags;
     }
 }
 
@@ -257,15 +303,17 @@ fn shares_block(history: &History, id: UseId, then: Position) -> bool {
     others.any(|other| history[other].is_same_block(&history[id]))
 }
 
+fn is_landmark(history: &History, id: UseId) -> bool {
+    history
+        .previous(id)
+        .is_some_and(|previous| history[id].at - history[previous].at >= LANDMARK_IDLENESS)
+}
+
 /// Whether the counterpart of `at` shares one of its landmarks, if it has any that are old enough.
 fn check_landmarks(history: &History, at: Position, then: Option<Position>) -> Option<bool> {
-    let is_landmark = |&id: &UseId| {
-        history
-            .previous(id)
-            .is_some_and(|previous| at - history[previous].at >= LANDMARK_IDLENESS)
-            && then.is_none_or(|then| history[id].born() < then)
-    };
-    let landmarks = history.uses_of(at).take(VOTERS).filter(is_landmark);
+    let counts =
+        |&id: &UseId| is_landmark(history, id) && then.is_none_or(|then| history[id].born() < then);
+    let landmarks = history.uses_of(at).take(VOTERS).filter(counts);
     landmarks
         .map(|id| then.is_some_and(|then| shares_block(history, id, then)))
         .max()

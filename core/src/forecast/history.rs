@@ -109,6 +109,11 @@ impl History {
         self.operations[index].first_use..end
     }
 
+    pub fn uses_after(&self, at: Position) -> impl Iterator<Item = (UseId, &Use)> {
+        let first = self.uses_of(at).end;
+        (first..).zip(self.uses.range((first - self.forgotten_uses) as usize..))
+    }
+
     pub fn blocks(&self) -> impl Iterator<Item = (Range<u64>, UseId)> {
         self.bounds
             .iter()

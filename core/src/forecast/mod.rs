@@ -13,7 +13,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use alignment::Alignment;
-use history::{History, Position, UseId};
+use history::{History, Position, Use, UseId};
 
 /// What is expected of a block. Distances are in operations; the next operation is at 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,10 @@ pub enum Fate {
 }
 
 impl Fate {
+    fn by_idleness(operations: u64) -> Self {
+        Self::Unknown(2 * operations + 2)
+    }
+
     /// How long the block would occupy memory for nothing. Evict the largest first.
     pub fn distance(self) -> u64 {
         match self {
@@ -42,6 +46,8 @@ pub struct Span {
     pub start: u64,
     /// The distance of what ends the wait, greater than `start`.
     pub end: u64,
+    /// Where the block was last time. Caching allocators often repeat themselves too.
+    pub address: u64,
     /// The block's expected size.
     pub bytes: u64,
     /// This is the block's first use.
@@ -57,6 +63,8 @@ pub struct Outlook {
     pub period: u64,
     /// Every block that has been used and has not ended, in address order.
     pub blocks: Vec<(Range<u64>, Fate)>,
+    /// Set this to leave blocks of fewer bytes out of `spans`, which makes predicting cheaper.
+    pub smallest_span: u64,
     /// In order of `start`.
     pub spans: Vec<Span>,
 }
@@ -64,7 +72,7 @@ pub struct Outlook {
 impl Outlook {
     /// The rank of something idle for `age` operations, of which nothing else is known.
     pub fn guess(&self, age: u64) -> Fate {
-        Fate::Unknown(2 * age + 2)
+        Fate::by_idleness(age)
     }
 }
 
@@ -106,27 +114,30 @@ impl Forecast {
         outlook.period = cursor.map_or(0, |cursor| now - cursor);
         outlook.blocks.clear();
         outlook.spans.clear();
-        let first_ahead = cursor.map(|cursor| history.uses_of(cursor).end);
-        if let (Some(cursor), Some(first)) = (cursor, first_ahead) {
+        let blocks = history
+            .blocks()
+            .map(|(range, last)| (range, self.fate(last, cursor)));
+        outlook.blocks.extend(blocks);
+        if let Some(cursor) = cursor {
+            let (scale, smallest) = (self.alignment.scale(), outlook.smallest_span);
+            let uses = history
+                .uses_after(cursor)
+                .filter(|(_, used)| used.bytes >= smallest);
             outlook
                 .spans
-                .extend((first..history.use_ids().end).map(|id| self.span(id, cursor)));
-        }
-        for (range, last) in history.blocks() {
-            let known = cursor
-                .and_then(|cursor| self.own_fate(last, cursor))
-                .or_else(|| self.twins_fate(last, cursor));
-            let fate = known.unwrap_or_else(|| outlook.guess(now - history[last].at));
-            outlook.blocks.push((range, fate));
-            // A repetition from now, its successor will be where this block is.
-            if let Some(index) = first_ahead.and_then(|first| last.checked_sub(first)) {
-                outlook.spans[index as usize].end = outlook.period + fate.distance();
-            }
+                .extend(uses.map(|(id, used)| self.span(id, used, cursor, scale)));
         }
     }
 
-    fn span(&self, id: UseId, cursor: Position) -> Span {
-        let (history, used) = (&self.history, &self.history[id]);
+    fn fate(&self, last: UseId, cursor: Option<Position>) -> Fate {
+        cursor
+            .and_then(|cursor| self.own_fate(last, cursor))
+            .or_else(|| self.twins_fate(last, cursor))
+            .unwrap_or_else(|| Fate::by_idleness(self.history.now() - self.history[last].at))
+    }
+
+    fn span(&self, id: UseId, used: &Use, cursor: Position, scale: f64) -> Span {
+        let history = &self.history;
         let period = history.now() - cursor;
         let end = history
             .next(id)
@@ -135,9 +146,14 @@ impl Forecast {
         let is_transient = used.at - used.born() < period;
         Span {
             start: used.at - cursor,
-            end: end.map_or(period + 1, |end| end - cursor),
+            // A repetition from now, a live block's successor will be where that block is.
+            end: end.map_or_else(
+                || period + self.fate(id, Some(cursor)).distance(),
+                |end| end - cursor,
+            ),
+            address: used.start,
             bytes: if is_transient {
-                self.alignment.scaled(used.bytes)
+                (used.bytes as f64 * scale) as u64
             } else {
                 used.bytes
             },

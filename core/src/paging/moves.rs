@@ -205,8 +205,7 @@ impl Pager {
     }
 
     fn discard_spare(&self) -> Choice {
-        self.first_idle(List::Spare)
-            .map(|id| (id, MoveKind::Discard))
+        self.best_spare().map(|id| (id, MoveKind::Discard))
     }
 
     /// Gives an idle page a frame, or else frees a spare one for it.

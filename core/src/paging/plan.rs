@@ -7,22 +7,29 @@
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
+use core::cmp::Reverse;
 
 use super::Pager;
-use super::pages::{Page, PageId, Place};
+use super::pages::{List, Page, PageId, Place};
 
 use crate::forecast::{Fate, Outlook};
 
-/// The plan is renewed this often while operations touch as many pages as there are frames,
-const PLANS_PER_TURNOVER: usize = 2;
-/// unless that would take more steps than this for each page touched.
-const PLAN_WORK_PER_TOUCH: usize = 32;
+/// Planning holds the engine's lock, so a plan lasts until operations have touched a page for
+/// each so many steps that it took; but for a quarter of the frames at least, and for twice the
+/// frames at most unless it took several times longer still.
+const PLAN_WORK_PER_TOUCH: usize = 8;
 /// A plan with nothing to do lasts this many times longer.
 const QUIET_PLAN_FACTOR: u64 = 4;
-/// It is renewed after this many operations in any case.
+/// It is renewed after this many operations, or a quarter of a longer period, in any case.
 const PLAN_OPERATIONS: u64 = 1024;
 /// The reserve's share of the frames.
-const RESERVE_PER_MILLE: usize = 30;
+const RESERVE_PER_MILLE: usize = 15;
+/// How many operations ahead the addresses of new blocks are foreseen.
+const REUSE_HORIZON: u64 = 512;
+/// Addresses may not repeat, so a page that was used lately is taken to be needed within this
+/// many times its idleness, whatever the forecast.
+const AGE_WEIGHT: u64 = 16;
+const SPARES_COMPARED: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Plan {
@@ -45,6 +52,8 @@ pub(super) struct Plan {
     headroom: (u64, u64, i64),
     outlook: Outlook,
     fates: Vec<Option<Fate>>,
+    /// For each page, the distance at which a new block is expected in it.
+    reuse: Vec<u64>,
     /// During a sweep: the bytes that occupy frames until each distance.
     ending: Vec<i64>,
 }
@@ -177,7 +186,7 @@ impl Pager {
         let plan = &self.plan;
         if !plan.valid
             || plan.touched > plan.lasts_for
-            || self.clock - plan.made_at > PLAN_OPERATIONS
+            || self.clock - plan.made_at > PLAN_OPERATIONS.max(plan.period() / 4)
         {
             self.make_plan();
         }
@@ -204,15 +213,56 @@ impl Pager {
         (pages as f64 * self.geometry.page_bytes() as f64 / block_bytes).clamp(1.0, 2.0)
     }
 
+    fn expect_reuse(&mut self) {
+        let plan = &mut self.plan;
+        plan.reuse.clear();
+        plan.reuse.resize(self.pages.id_limit(), u64::MAX);
+        for span in plan
+            .outlook
+            .spans
+            .iter()
+            .rev()
+            .filter(|span| span.is_first && span.start < REUSE_HORIZON)
+        {
+            let numbers = self
+                .geometry
+                .numbers(&(span.address..span.address.saturating_add(span.bytes)));
+            for id in numbers.map_while(|number| self.pages.find(number)) {
+                plan.reuse[id as usize] = span.start;
+            }
+        }
+    }
+
+    /// Of the oldest idle pages with a frame and no data, the one least likely to be used soon.
+    pub(super) fn best_spare(&self) -> Option<PageId> {
+        let elapsed = self.clock - self.plan.made_at;
+        let spares = self.pages.list(List::Spare).take(SPARES_COMPARED);
+        let idle = spares.filter(|&id| !self.is_busy(&self.pages[id]));
+        idle.min_by_key(|&id| {
+            let age = self.clock - self.pages[id].touched_at;
+            let expected = self
+                .plan
+                .reuse
+                .get(id as usize)
+                .and_then(|at| at.checked_sub(elapsed));
+            Reverse(expected.map_or(age, |expected| expected.min(AGE_WEIGHT * age)))
+        })
+    }
+
     fn make_plan(&mut self) {
+        self.plan.outlook.smallest_span = self.geometry.page_bytes() / 256;
         self.forecast.predict(&mut self.plan.outlook);
+        self.expect_reuse();
         let inflation = self.assign_fates();
         let page_bytes = self.geometry.page_bytes() as i64;
         let plan = &mut self.plan;
         (plan.made_at, plan.valid, plan.touched) = (self.clock, true, 0);
         let work = self.pages.len() + plan.outlook.spans.len() + plan.outlook.blocks.len();
-        plan.lasts_for = (self.frames / PLANS_PER_TURNOVER).max(work / PLAN_WORK_PER_TOUCH) as u64
-            * page_bytes as u64;
+        let touches = work / PLAN_WORK_PER_TOUCH;
+        let touches = touches
+            .clamp(self.frames / 4, 2 * self.frames)
+            .max(touches / 4);
+        plan.lasts_for = touches as u64 * page_bytes as u64;
         plan.trace_growth(inflation);
 
         plan.victims.clear();

@@ -1,0 +1,171 @@
+//! The engine's pager thread: the order of its driver calls, and what they cost on an H100.
+//!
+//! The driver grants access to a mapping with the copy engine that also copies to the host. So a
+//! grant waits for the outbound queue to empty, and grants go in batches between the evictions.
+
+use std::collections::{HashSet, VecDeque};
+
+use ulms_core::paging::{Move, MoveKind, Pager};
+
+use super::Event;
+use super::link::{Direction, Link, Speeds};
+use super::machine::Observer;
+
+/// In nanoseconds.
+const GRANT: f64 = 36_000.0;
+const UNMAP: f64 = 31_000.0;
+const COPY_CALL: f64 = 8_000.0;
+/// As in the engine.
+const OUTBOUND_BYTES: u64 = 48 << 20;
+const GRANTS_IN_A_BATCH: usize = 8;
+
+/// The parts of the thread's turn. Each begins by telling the pager what has ended.
+#[derive(Clone, Copy)]
+enum Phase {
+    EndCopies,
+    Discard,
+    Grant,
+}
+
+pub struct Mover {
+    /// When the thread is next free.
+    pub time: f64,
+    pub link: Link,
+    /// Pages that are used from their slots.
+    pub host_mapped: HashSet<u64>,
+    /// Bytes copied, by direction.
+    pub copied: [u64; 2],
+    page_bytes: u64,
+    phase: Phase,
+    discards: Vec<Move>,
+    /// Fetches come first.
+    grants: VecDeque<Move>,
+    evictions: VecDeque<Move>,
+    ended: Vec<u64>,
+}
+
+impl Mover {
+    pub fn new(page_bytes: u64, speeds: Speeds) -> Self {
+        Self {
+            time: 0.0,
+            link: Link::new(speeds),
+            host_mapped: HashSet::new(),
+            copied: [0; 2],
+            page_bytes,
+            phase: Phase::EndCopies,
+            discards: Vec::new(),
+            grants: VecDeque::new(),
+            evictions: VecDeque::new(),
+            ended: Vec::new(),
+        }
+    }
+
+    /// Does one part of a turn, starting at `self.time`. Returns whether more can follow at once.
+    pub fn step(&mut self, pager: &mut Pager, observe: Observer<'_>) -> bool {
+        self.ended
+            .drain(..)
+            .for_each(|page| pager.finish_move(page, true));
+        self.link.advance(self.time);
+        match self.phase {
+            Phase::EndCopies => {
+                if self.grants.is_empty() {
+                    self.evict();
+                }
+                self.end_copies(observe);
+                self.discard();
+                self.phase = Phase::Discard;
+            }
+            Phase::Discard => {
+                self.take_orders(pager);
+                self.discard();
+                self.phase = Phase::Grant;
+            }
+            Phase::Grant => {
+                self.take_orders(pager);
+                self.grant();
+                self.evict();
+                self.phase = Phase::EndCopies;
+                return !(self.ended.is_empty()
+                    && self.discards.is_empty()
+                    && self.grants.is_empty()
+                    && self.link.ended.is_empty());
+            }
+        }
+        true
+    }
+
+    fn take_orders(&mut self, pager: &mut Pager) {
+        while let Some(order) = pager.next_move() {
+            match order.kind {
+                MoveKind::Discard => self.discards.push(order),
+                MoveKind::Evict => self.evictions.push_back(order),
+                MoveKind::Back | MoveKind::MapHost => self.grants.push_back(order),
+                MoveKind::Fetch => {
+                    let index = self
+                        .grants
+                        .partition_point(|other| other.kind == MoveKind::Fetch);
+                    self.grants.insert(index, order);
+                }
+            }
+        }
+    }
+
+    fn end_copies(&mut self, observe: Observer<'_>) {
+        while let Some(copy) = self.link.ended.pop_front() {
+            let (start, end) = (copy.start as u64, copy.end as u64);
+            observe(Event::Copy {
+                direction: copy.direction,
+                start,
+                end,
+                bytes: copy.bytes,
+            });
+            if copy.direction == Direction::Out {
+                self.time += UNMAP;
+            }
+            self.ended.push(copy.page);
+        }
+    }
+
+    fn discard(&mut self) {
+        for order in self.discards.drain(..) {
+            self.host_mapped.remove(&order.page);
+            self.time += UNMAP;
+            self.ended.push(order.page);
+        }
+    }
+
+    fn grant(&mut self) {
+        for _ in 0..GRANTS_IN_A_BATCH {
+            let Some(order) = self.grants.pop_front() else {
+                return;
+            };
+            if self.host_mapped.remove(&order.page) {
+                self.time += UNMAP;
+            }
+            self.time = self.link.drain(self.time, Direction::Out) + GRANT;
+            if order.kind == MoveKind::Fetch {
+                self.copy(order, Direction::In);
+            } else {
+                self.host_mapped
+                    .extend((order.kind == MoveKind::MapHost).then_some(order.page));
+                self.ended.push(order.page);
+            }
+        }
+    }
+
+    fn evict(&mut self) {
+        self.link.advance(self.time);
+        while self.link.queued_bytes(Direction::Out) < OUTBOUND_BYTES
+            && let Some(order) = self.evictions.pop_front()
+        {
+            self.copy(order, Direction::Out);
+        }
+    }
+
+    fn copy(&mut self, order: Move, direction: Direction) {
+        let bytes = order.data.bytes(self.page_bytes);
+        self.time += order.data.runs(self.page_bytes).count() as f64 * COPY_CALL;
+        self.copied[direction as usize] += bytes;
+        self.link.enqueue(self.time, direction, order.page, bytes);
+    }
+}
