@@ -217,6 +217,7 @@ impl Pager {
                 self.pages.mark(id, |page| {
                     page.revive(sectors);
                     if page.touched_at != clock {
+                        self.plan.count_idleness(clock - page.touched_at);
                         page.touched_at = clock;
                         page.index_in_ticket = entry.pages.len() as u32;
                         page.waiters += 1;

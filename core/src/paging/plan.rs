@@ -14,14 +14,15 @@ use super::pages::{List, Page, PageId, Place};
 
 use crate::forecast::{Fate, Outlook};
 
-/// Planning holds the engine's lock, so a plan lasts until operations have touched a page for
-/// each so many steps that it took; but for a quarter of the frames at least, and for twice the
-/// frames at most unless it took several times longer still.
+/// Planning holds the engine's lock, so a plan lasts until operations have touched one page for
+/// each so many steps that it took.
 const PLAN_WORK_PER_TOUCH: usize = 8;
 /// A plan with nothing to do lasts this many times longer.
 const QUIET_PLAN_FACTOR: u64 = 4;
 /// It is renewed after this many operations, or a quarter of a longer period, in any case.
 const PLAN_OPERATIONS: u64 = 1024;
+/// A page that is idle for no more operations than this is in continuous use.
+const PAUSE: u64 = 8;
 /// The reserve's share of the frames.
 const RESERVE_PER_MILLE: usize = 15;
 /// How many operations ahead the addresses of new blocks are foreseen.
@@ -38,6 +39,8 @@ pub(super) struct Plan {
     /// Bytes touched since then, and how many make it stale.
     touched: u64,
     lasts_for: u64,
+    /// Pages touched since then after a pause. A loop over the same blocks changes nothing.
+    woken: usize,
     /// Frames kept out of the forecast's reach, so that copies run ahead of the operations.
     reserve: usize,
     /// Pages that could give up their frames, furthest use first, with that distance.
@@ -65,6 +68,10 @@ impl Plan {
 
     pub fn period(&self) -> u64 {
         self.outlook.period
+    }
+
+    pub fn count_idleness(&mut self, operations: u64) {
+        self.woken += usize::from(operations > PAUSE);
     }
 
     pub fn count_touched(&mut self, bytes: u64) {
@@ -185,7 +192,7 @@ impl Pager {
     pub(super) fn refresh_plan(&mut self) {
         let plan = &self.plan;
         if !plan.valid
-            || plan.touched > plan.lasts_for
+            || (plan.touched > plan.lasts_for && plan.woken > self.frames / 16)
             || self.clock - plan.made_at > PLAN_OPERATIONS.max(plan.period() / 4)
         {
             self.make_plan();
@@ -256,9 +263,10 @@ impl Pager {
         let inflation = self.assign_fates();
         let page_bytes = self.geometry.page_bytes() as i64;
         let plan = &mut self.plan;
-        (plan.made_at, plan.valid, plan.touched) = (self.clock, true, 0);
+        (plan.made_at, plan.valid, plan.touched, plan.woken) = (self.clock, true, 0, 0);
         let work = self.pages.len() + plan.outlook.spans.len() + plan.outlook.blocks.len();
         let touches = work / PLAN_WORK_PER_TOUCH;
+        // Cheap plans need not be incessant, and dear ones must not outlive a small budget's contents by much.
         let touches = touches
             .clamp(self.frames / 4, 2 * self.frames)
             .max(touches / 4);
