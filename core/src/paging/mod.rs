@@ -35,7 +35,7 @@ pub fn page_bytes_for(budget: u64) -> u64 {
     match budget / MIB {
         0..16 => 2 * MIB,
         16..=1024 => 4 * MIB,
-        1025..4096 => 8 * MIB,
+        1025..2048 => 8 * MIB,
         _ => 16 * MIB,
     }
 }
