@@ -82,3 +82,22 @@ CASE(query, free_memory_is_within_the_budget, "special") {
     FINISH(first);
     REQUIRE(free_memory() == before);
 }
+
+CASE(query, a_destroyed_graph_returns_its_memory, "alone") {
+    size_t before = free_memory();
+    for (int round = 0; round < 3; round++) {
+        CUdeviceptr scratch;
+        CUgraph graph;
+        CUgraphExec executable;
+        CHECK(cuStreamBeginCapture_v2(gpu->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+        CHECK(cuMemAllocAsync(&scratch, PIECE, gpu->stream));
+        CHECK(cuMemsetD8Async(scratch, 0, PIECE, gpu->stream));
+        CHECK(cuMemFreeAsync(scratch, gpu->stream));
+        CHECK(cuStreamEndCapture(gpu->stream, &graph));
+        CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+        CHECK(cuGraphDestroy(graph));
+        CHECK(cuGraphExecDestroy(executable));
+    }
+    /* Without a budget, the figure is the card's and may change for other reasons. */
+    REQUIRE(before > BUDGET || free_memory() == before);
+}

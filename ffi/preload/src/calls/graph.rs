@@ -337,6 +337,7 @@ pub fn launch(call: &Call<impl Real>, executable: CUgraphExec, stream: CUstream)
 }
 
 pub fn destroy(call: &Call<impl Real>, executable: CUgraphExec) -> Result {
-    lock(&EXECUTABLES).remove(&(executable as usize));
+    let known = lock(&EXECUTABLES).remove(&(executable as usize));
+    super::pool::release_graph_scratch(known.iter().flat_map(|known| known.base.all_addresses()));
     call.forward()
 }

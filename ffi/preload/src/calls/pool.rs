@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{LazyLock, Mutex};
 
 use cuda_sys_shim::cuda::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{memory, required};
 use crate::driver::{Context, Result, Stream, output};
@@ -16,6 +16,17 @@ use crate::{dispatch, driver, unified};
 /// The pools that the program made, each with its device if we serve it. One that can be exported,
 /// lies in host memory or has a size limit stays with the driver.
 static CREATED: LazyLock<Mutex<FxHashMap<Pool, Option<CUdevice>>>> = LazyLock::new(Mutex::default);
+
+/// What graphs allocate and free again within a replay.
+static GRAPH_SCRATCH: LazyLock<Mutex<FxHashSet<u64>>> = LazyLock::new(Mutex::default);
+
+/// Gives the budget back the scratch memory of a graph that is being destroyed.
+pub fn release_graph_scratch(addresses: impl Iterator<Item = u64>) {
+    let mut scratch = lock(&GRAPH_SCRATCH);
+    addresses
+        .filter(|address| scratch.remove(address))
+        .for_each(paged::remove_foreign);
+}
 
 fn device_of(pool: CUmemoryPool) -> Option<CUdevice> {
     if let Some(&device) = lock(&CREATED).get(&(pool as Pool)) {
@@ -77,8 +88,10 @@ pub fn free(call: &Call<impl Real>, address: u64, stream: CUstream) -> Result {
         (true, false) => paged::free_in_order(address, stream),
         // A graph can free only what a graph allocated.
         (true, true) => Err(CUDA_ERROR_INVALID_VALUE),
-        // Each replay uses the address again.
-        (false, true) => call.forward(),
+        // Each replay uses the address again, so it lasts as long as the graph.
+        (false, true) => call
+            .forward()
+            .map(|()| _ = lock(&GRAPH_SCRATCH).insert(address)),
         (false, false) => {
             unified::free_in_order(address, stream).unwrap_or_else(|| memory::free(call, address))
         }
