@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use ulms_benches::{medians, nanoseconds_each};
+use ulms_benches::medians;
 use ulms_core::paging::{Access, Operation, Pager, Touch};
 
 const PAGE: u64 = 8 << 20;
@@ -31,9 +31,9 @@ impl Job {
     }
 
     fn time(&mut self, planning: bool) -> f64 {
-        nanoseconds_each(OPERATIONS, || {
-            (0..OPERATIONS).for_each(|_| self.launch(planning))
-        })
+        let start = thread_nanoseconds();
+        (0..OPERATIONS).for_each(|_| self.launch(planning));
+        (thread_nanoseconds() - start) / OPERATIONS as f64
     }
 
     fn launch(&mut self, planning: bool) {
@@ -56,6 +56,17 @@ impl Job {
             black_box(self.pager.next_move());
         }
     }
+}
+
+/// Processor time, which other work on the machine disturbs less than it does the clock.
+fn thread_nanoseconds() -> f64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is valid for writing.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    time.tv_sec as f64 * 1e9 + time.tv_nsec as f64
 }
 
 fn main() {
