@@ -67,6 +67,8 @@ void need_two_devices(void);
 /* A counter of the simulated driver, or zero on a real one. */
 uint64_t driver_counter(const char *name);
 
+/* With CLIENT_SPARSE set, fills leave every second word zero. */
+#define IS_SPARSE (getenv("CLIENT_SPARSE") != NULL)
 CUfunction kernel(const char *name);
 #define LAUNCH(function, stream, ...) CHECK(api.launch(function, GRID, stream, (void *[]){__VA_ARGS__}, NULL))
 void pause_stream(CUstream stream, uint64_t milliseconds);

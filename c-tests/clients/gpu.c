@@ -58,7 +58,9 @@ uint64_t driver_counter(const char *name) {
 
 CUfunction kernel(const char *name) {
     CUfunction function;
-    CHECK(cuModuleGetFunction(&function, gpu->module, name));
+    char variant[64];
+    snprintf(variant, sizeof variant, "%s%s", name, IS_SPARSE && !strncmp(name, "fill", 4) ? "_sparse" : "");
+    CHECK(cuModuleGetFunction(&function, gpu->module, variant));
     return function;
 }
 

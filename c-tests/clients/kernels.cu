@@ -46,6 +46,11 @@ KERNEL fill_before(u32 *end, u64 count, u32 seed) { EACH(i, count) (end - count)
 // Its only pointer is one before the start of its data, as with Fortran's indexing.
 KERNEL fill_after(u32 *before, u64 count, u32 seed) { EACH(i, count) before[i + 1] = (u32)i * 2654435761u + seed; }
 
+// The same three, with zeros at the odd places so that the data can be compressed.
+KERNEL fill_sparse(u32 *target, u64 count, u32 seed) { EACH(i, count) target[i] = i % 2 ? 0 : (u32)i * 2654435761u + seed; }
+KERNEL fill_before_sparse(u32 *end, u64 count, u32 seed) { EACH(i, count) (end - count)[i] = i % 2 ? 0 : (u32)i * 2654435761u + seed; }
+KERNEL fill_after_sparse(u32 *before, u64 count, u32 seed) { EACH(i, count) before[i + 1] = i % 2 ? 0 : (u32)i * 2654435761u + seed; }
+
 KERNEL mix(u32 *target, const u32 *first, const u32 *second, u64 count) { mix_operands({target, first, second, count}); }
 
 KERNEL mix_packed(Packed packed) { mix_operands(packed.operands); }

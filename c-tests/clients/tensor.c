@@ -42,6 +42,7 @@ Operands operands(Tensor target, Tensor first, Tensor second) {
 
 void expect_fill(Tensor target, uint32_t seed) {
     for (uint64_t i = 0; i < target.count; i++) target.expected[i] = (uint32_t)i * 2654435761u + seed;
+    for (uint64_t i = IS_SPARSE ? 1 : target.count; i < target.count; i += 2) target.expected[i] = 0;
 }
 
 void expect_mix(Tensor target, Tensor first, Tensor second) {

@@ -13,6 +13,7 @@ pub mod epoch;
 pub mod forecast;
 pub mod gate;
 pub mod hints;
+pub mod packing;
 pub mod prefetch;
 pub mod small_list;
 pub mod tables;

@@ -14,6 +14,9 @@ pub struct Speeds {
     /// Speed each way while both run, in GB/s [default: 29, scaled with the other two]
     #[arg(long, value_name = "GB/S", value_parser = speed)]
     pub link_both: Option<f64>,
+    /// What packing keeps off the link.
+    #[command(flatten)]
+    pub savings: super::packing::Savings,
 }
 
 impl Speeds {

@@ -9,6 +9,7 @@ use ulms_core::paging::{Operation, Pager, Ticket};
 
 use super::link::Speeds;
 use super::mover::Mover;
+use super::packing::Packer;
 use super::{Event, Outcome};
 
 /// The nanoseconds that the host takes for an operation, and the pager thread to notice something.
@@ -35,7 +36,9 @@ pub struct Machine {
     pub outcome: Outcome,
     page_bytes: u64,
     host: f64,
-    mover: Mover,
+    pub mover: Mover,
+    /// GPU time that packing has taken from queued work, to be added to the next operation.
+    delay: f64,
     /// The pager thread waits for a copy, a fence or the host.
     asleep: bool,
     /// All streams share one queue, since a trace does not say how they depend on each other.
@@ -57,7 +60,12 @@ impl Machine {
             },
             page_bytes,
             host: 0.0,
-            mover: Mover::new(page_bytes, speeds),
+            mover: Mover::new(
+                page_bytes,
+                speeds,
+                Packer::new(speeds.savings, budget, page_bytes),
+            ),
+            delay: 0.0,
             asleep: true,
             gpu: 0.0,
             stream_ends: HashMap::new(),
@@ -89,7 +97,7 @@ impl Machine {
         self.wait_until((self.host + ISSUE).max(room_at.unwrap_or(0.0)), observe);
         let unhindered = self.end();
         let ticket = self.pager.as_mut().map(|pager| pager.submit(operation));
-        let mut duration = nanos as f64;
+        let mut duration = nanos as f64 + std::mem::take(&mut self.delay);
         if let Some(ticket) = ticket {
             self.wake_pager();
             self.hold_until(|pager| pager.is_ready(ticket), observe)?;
@@ -227,6 +235,8 @@ impl Machine {
         let before = (pager.frames_in_use(), pager.slots_in_use());
         self.mover.time = time;
         self.asleep = !self.mover.step(pager, observe);
+        let kernel_time = std::mem::take(&mut self.mover.kernel_time);
+        self.delay += kernel_time.min(self.gpu - time).max(0.0);
         [self.outcome.bytes_in, self.outcome.bytes_out] = self.mover.copied;
         let (frames, slots) = (pager.frames_in_use(), pager.slots_in_use());
         if (frames, slots) != before {

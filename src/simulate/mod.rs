@@ -6,6 +6,7 @@
 mod link;
 mod machine;
 mod mover;
+mod packing;
 mod program;
 mod reader;
 mod steps;

@@ -2,6 +2,7 @@
 //!
 //! The driver grants access to a mapping with the copy engine that also copies to the host. So a
 //! grant waits for the outbound queue to empty, and grants go in batches between the evictions.
+//! While pages are packed a kernel sends them out, which holds up no grant but slows each one.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -10,10 +11,12 @@ use ulms_core::paging::{Move, MoveKind, Pager};
 use super::Event;
 use super::link::{Direction, Link, Speeds};
 use super::machine::Observer;
+use super::packing::Packer;
 
 /// In nanoseconds.
 const GRANT: f64 = 36_000.0;
 const UNMAP: f64 = 31_000.0;
+const EITHER_WHILE_SENDING: f64 = 56_000.0;
 const COPY_CALL: f64 = 8_000.0;
 /// As in the engine.
 const OUTBOUND_BYTES: u64 = 48 << 20;
@@ -35,6 +38,9 @@ pub struct Mover {
     pub host_mapped: HashSet<u64>,
     /// Bytes copied, by direction.
     pub copied: [u64; 2],
+    pub packer: Packer,
+    /// GPU time of the packing kernels, until the machine takes it.
+    pub kernel_time: f64,
     page_bytes: u64,
     phase: Phase,
     discards: Vec<Move>,
@@ -45,12 +51,14 @@ pub struct Mover {
 }
 
 impl Mover {
-    pub fn new(page_bytes: u64, speeds: Speeds) -> Self {
+    pub fn new(page_bytes: u64, speeds: Speeds, packer: Packer) -> Self {
         Self {
             time: 0.0,
             link: Link::new(speeds),
             host_mapped: HashSet::new(),
             copied: [0; 2],
+            packer,
+            kernel_time: 0.0,
             page_bytes,
             phase: Phase::EndCopies,
             discards: Vec::new(),
@@ -120,16 +128,16 @@ impl Mover {
                 bytes: copy.bytes,
             });
             if copy.direction == Direction::Out {
-                self.time += UNMAP;
+                self.time += self.mapping_cost(UNMAP);
             }
             self.ended.push(copy.page);
         }
     }
 
     fn discard(&mut self) {
-        for order in self.discards.drain(..) {
+        for order in std::mem::take(&mut self.discards) {
             self.host_mapped.remove(&order.page);
-            self.time += UNMAP;
+            self.time += self.mapping_cost(UNMAP);
             self.ended.push(order.page);
         }
     }
@@ -142,7 +150,10 @@ impl Mover {
             if self.host_mapped.remove(&order.page) {
                 self.time += UNMAP;
             }
-            self.time = self.link.drain(self.time, Direction::Out) + GRANT;
+            if !self.packer.is_on() {
+                self.time = self.link.drain(self.time, Direction::Out);
+            }
+            self.time += self.mapping_cost(GRANT);
             if order.kind == MoveKind::Fetch {
                 self.copy(order, Direction::In);
             } else {
@@ -150,6 +161,15 @@ impl Mover {
                     .extend((order.kind == MoveKind::MapHost).then_some(order.page));
                 self.ended.push(order.page);
             }
+        }
+    }
+
+    fn mapping_cost(&self, usual: f64) -> f64 {
+        let is_sending = self.packer.is_on() && self.link.queued_bytes(Direction::Out) > 0;
+        if is_sending {
+            EITHER_WHILE_SENDING
+        } else {
+            usual
         }
     }
 
@@ -163,7 +183,8 @@ impl Mover {
     }
 
     fn copy(&mut self, order: Move, direction: Direction) {
-        let bytes = order.data.bytes(self.page_bytes);
+        let (bytes, kernel_time) = self.packer.cost_of(order);
+        self.kernel_time += kernel_time;
         self.time += order.data.runs(self.page_bytes).count() as f64 * COPY_CALL;
         self.copied[direction as usize] += bytes;
         self.link.enqueue(self.time, direction, order.page, bytes);

@@ -278,7 +278,11 @@ impl Program {
         let pages = self.arena.occupied_pages().len();
         if let Some(pager) = &mut self.machine.pager {
             let (_, slots) = ulms_core::paging::slots_for(pages, self.frames, self.page_bytes);
-            pager.set_capacity(self.frames, slots.max(pager.slots_in_use()));
+            let slots = slots.max(pager.slots_in_use());
+            self.machine
+                .mover
+                .packer
+                .set_capacity(pager, self.frames, slots);
         } else {
             self.machine
                 .note_memory(self.machine.end(), pages, 0, observe);

@@ -149,6 +149,36 @@ fn a_launch_larger_than_the_budget_runs_at_the_links_speed() {
 }
 
 #[test]
+fn packing_saves_the_shares_that_it_is_given() {
+    let text = jobs::training(&[16; 3], false).text;
+    let run = |options: &[&str]| {
+        let arguments = [
+            &["--gpu-memory", "2GiB", "--link-in", "5", "--link-out", "5"],
+            options,
+        ]
+        .concat();
+        let result = results(text.as_bytes(), &arguments).remove(0);
+        ["bytes_in", "bytes_out", "total_seconds"].map(|key| result[key].as_f64().unwrap())
+    };
+    let (plain, packed) = (
+        run(&[]),
+        run(&["--compressed-to", "0.5", "--unchanged", "50%"]),
+    );
+    let [inward, outward, time] = [0, 1, 2].map(|index| packed[index] / plain[index]);
+    assert!(
+        (0.45..0.6).contains(&inward) && (0.2..0.3).contains(&outward) && time < 0.8,
+        "{packed:?} {plain:?}"
+    );
+    assert!(
+        error(
+            text.as_bytes(),
+            &["--gpu-memory", "2GiB", "--unchanged", "7"]
+        )
+        .contains("between 0 and 1")
+    );
+}
+
+#[test]
 fn the_way_a_trace_is_saved_does_not_matter() {
     let text = jobs::training(&[16; 2], false).text;
     let run = |trace: &[u8]| results(trace, &["--gpu-memory", "2GiB"]);

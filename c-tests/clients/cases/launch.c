@@ -57,7 +57,7 @@ CASE(launch, reused_function_handle, "pages") {
     CHECK(cuStreamSynchronize(gpu->stream));
     CHECK(cuModuleUnload(module));
     CHECK(cuModuleLoadData(&module, kernels_ptx));
-    CHECK(cuModuleGetFunction(&function, module, "fill"));
+    CHECK(cuModuleGetFunction(&function, module, IS_SPARSE ? "fill_sparse" : "fill"));
     LAUNCH(function, gpu->stream, &target.address, &target.count, &(uint32_t){5});
     expect_fill(target, 5);
     FINISH(target);

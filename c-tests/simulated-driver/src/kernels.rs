@@ -19,14 +19,16 @@ type Operands = [u64; 4];
 
 pub fn twin(name: &str) -> Option<Twin> {
     Some(match name {
-        "fill" | "ulms_demo_fill" => |launch, bus| fill(bus, launch.words(0)),
-        "fill_before" => |launch, bus| {
+        "fill" | "fill_sparse" | "ulms_demo_fill" => {
+            |launch, bus| fill(launch, bus, launch.words(0))
+        }
+        "fill_before" | "fill_before_sparse" => |launch, bus| {
             let [end, count, seed] = launch.words(0);
-            fill(bus, [end - 4 * count, count, seed])
+            fill(launch, bus, [end - 4 * count, count, seed])
         },
-        "fill_after" => |launch, bus| {
+        "fill_after" | "fill_after_sparse" => |launch, bus| {
             let [before, count, seed] = launch.words(0);
-            fill(bus, [before + 4, count, seed])
+            fill(launch, bus, [before + 4, count, seed])
         },
         "mix" | "ulms_demo_mix" => |launch, bus| mix(bus, launch.words(0)),
         "mix_packed" => |launch, bus| mix(bus, launch.words(1)),
@@ -57,6 +59,9 @@ pub fn twin(name: &str) -> Option<Twin> {
             })
         },
         "ulms_find_addresses" => |launch, bus| find_addresses(bus, launch.words(0)),
+        "ulms_pack" => crate::packing::pack,
+        "ulms_send" => crate::packing::send,
+        "ulms_unpack" => crate::packing::unpack,
         PAUSE => |_, _| Ok(()),
         _ => return None,
     })
@@ -79,7 +84,7 @@ fn chunks(bytes: u64) -> impl Iterator<Item = (u64, usize)> {
         .map(move |offset| (offset, CHUNK.min(bytes - offset) as usize))
 }
 
-fn fill(bus: &mut Bus, [target, count, seed]: [u64; 3]) -> Result<(), Fault> {
+fn fill(launch: &Launch, bus: &mut Bus, [target, count, seed]: [u64; 3]) -> Result<(), Fault> {
     let mut buffer = vec![0; CHUNK.min(4 * count) as usize];
     for (offset, length) in chunks(4 * count) {
         for (word, index) in buffer[..length]
@@ -92,6 +97,13 @@ fn fill(bus: &mut Bus, [target, count, seed]: [u64; 3]) -> Result<(), Fault> {
                 .wrapping_mul(2654435761)
                 .wrapping_add(seed as u32)
                 .to_le_bytes();
+        }
+        if launch.entry.name().ends_with("sparse") {
+            buffer
+                .chunks_mut(4)
+                .skip(1)
+                .step_by(2)
+                .for_each(|word| word.fill(0));
         }
         bus.write(target + offset, &buffer[..length])?;
     }

@@ -21,6 +21,7 @@ mod handles;
 mod kernels;
 mod memory;
 mod module;
+mod packing;
 mod ptx;
 mod report;
 mod scheduler;

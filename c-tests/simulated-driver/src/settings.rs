@@ -16,6 +16,8 @@ pub struct Settings {
     pub version: i32,
     pub kernel_delay: Duration,
     pub copy_delay: Duration,
+    /// A kernel that finds no room on the GPU for a second.
+    pub starved: Option<String>,
     /// Features, and functions by their names without a suffix.
     missing: Vec<String>,
     failures: Vec<Failure>,
@@ -81,6 +83,7 @@ impl Settings {
             version: one("VERSION")?.unwrap_or(CUDA_VERSION as i32),
             kernel_delay: Duration::from_micros(one("KERNEL_US")?.unwrap_or(0)),
             copy_delay: Duration::from_micros(one("COPY_US")?.unwrap_or(0)),
+            starved: variable("STARVED"),
             missing: list("MISSING")?,
             failures: list("FAIL")?,
             report: path("REPORT"),

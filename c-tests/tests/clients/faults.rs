@@ -16,7 +16,7 @@ fn short_run() -> Run {
 }
 
 /// `suffix` is `+` for a failure that lasts.
-fn fail_calls(suffix: &str, is_chosen: fn(&u64) -> bool) {
+fn fail_calls(short_run: fn() -> Run, suffix: &str, is_chosen: fn(&u64) -> bool) {
     let sound = short_run().succeed();
     assert!(sound.stat("bytes_out") > 0 && sound.stat("bytes_in") > 0);
     let functions = sound
@@ -53,10 +53,17 @@ fn fail_calls(suffix: &str, is_chosen: fn(&u64) -> bool) {
 
 #[test]
 fn one_failed_call_gives_right_data_or_an_error() {
-    fail_calls("", |_| true);
+    fail_calls(short_run, "", |_| true);
 }
 
 #[test]
 fn a_lasting_failure_gives_right_data_or_an_error() {
-    fail_calls("+", |call| call.is_power_of_two());
+    fail_calls(short_run, "+", |call| call.is_power_of_two());
+}
+
+#[test]
+fn a_failure_while_packing_gives_right_data_or_an_error() {
+    let packed = || short_run().env("ULMS_PACKING", "always");
+    assert!(packed().succeed().stat("bytes_saved_compressed") > 0);
+    fail_calls(packed, "", |call| call % 7 == 2);
 }

@@ -4,5 +4,6 @@ mod driver;
 mod faults;
 mod harness;
 mod limits;
+mod packing;
 mod process;
 mod topics;

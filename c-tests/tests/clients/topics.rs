@@ -37,7 +37,7 @@ macro_rules! topics {
     };
 }
 
-topics!(allocator copy device graph hidden launch lifetime lookup process query random stream);
+topics!(allocator copy device graph hidden launch lifetime lookup packing process query random stream);
 
 #[test]
 fn hidden_pointers_fail_without_their_protection() {

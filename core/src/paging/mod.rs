@@ -24,6 +24,7 @@ mod tickets;
 
 use core::ops::Range;
 
+pub use moves::COPIES_IN_FLIGHT;
 pub use pager::Pager;
 pub use sectors::Sectors;
 pub use tickets::Ticket;

@@ -8,9 +8,7 @@ use super::{Access, Move, MoveKind, Pager, Sectors, Ticket};
 
 /// Copies in flight per direction: enough to keep the link busy while the engine maps pages,
 /// few enough that an urgent copy does not queue for long.
-const COPIES_IN_FLIGHT: usize = 6;
-/// Moves of any kind in flight.
-const MOVES_IN_FLIGHT: usize = 2 * COPIES_IN_FLIGHT + 16;
+pub const COPIES_IN_FLIGHT: usize = 6;
 /// How long live pages must fit, at the least, before all are brought in.
 const SETTLING_OPERATIONS: u64 = 4096;
 
@@ -67,7 +65,7 @@ impl Pager {
     /// changes the pager. Copies come before mappings, so finish ended copies between calls.
     pub fn next_move(&mut self) -> Option<Move> {
         self.serve_first_ticket();
-        if self.pages.tally().moves >= MOVES_IN_FLIGHT {
+        if self.pages.tally().moves >= self.moves_in_flight() {
             return None;
         }
         let (id, kind) = self.choose()?;
@@ -79,6 +77,16 @@ impl Pager {
             kind,
             data: Sectors(page.data),
         })
+    }
+
+    /// Changes the limit from [`COPIES_IN_FLIGHT`].
+    pub fn set_copies_in_flight(&mut self, copies: usize) {
+        self.copies_in_flight = copies;
+    }
+
+    /// The most moves of any kind in flight.
+    fn moves_in_flight(&self) -> usize {
+        2 * self.copies_in_flight + 16
     }
 
     fn choose(&mut self) -> Choice {
@@ -193,7 +201,7 @@ impl Pager {
     }
 
     fn can_fetch(&self) -> bool {
-        self.pages.tally().fetches < COPIES_IN_FLIGHT
+        self.pages.tally().fetches < self.copies_in_flight
     }
 
     fn first_idle(&self, list: List) -> Option<PageId> {
@@ -302,7 +310,7 @@ impl Pager {
         let queue = &self.service.to_fetch;
         let index = queue
             .iter()
-            .take(2 * MOVES_IN_FLIGHT)
+            .take(2 * self.moves_in_flight())
             .position(|&id| !self.is_busy(&self.pages[id]))?;
         let id = queue[index];
         if self.pages[id].is_resident() || self.pages[id].is_fixed() {
@@ -331,7 +339,7 @@ impl Pager {
     }
 
     fn evict(&mut self) -> Choice {
-        if self.pages.tally().evictions >= COPIES_IN_FLIGHT {
+        if self.pages.tally().evictions >= self.copies_in_flight {
             return None;
         }
         let id = self.next_victim(self.room())?;

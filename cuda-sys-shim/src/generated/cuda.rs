@@ -3504,6 +3504,11 @@ driver_functions! {
         ptr: CUdeviceptr,
     ) -> CUresult;
     pub fn cuStreamCreate(phStream: *mut CUstream, Flags: ::core::ffi::c_uint) -> CUresult;
+    pub fn cuStreamCreateWithPriority(
+        phStream: *mut CUstream,
+        flags: ::core::ffi::c_uint,
+        priority: ::core::ffi::c_int,
+    ) -> CUresult;
     pub fn cuStreamGetFlags_ptsz(hStream: CUstream, flags: *mut ::core::ffi::c_uint) -> CUresult;
     pub fn cuStreamGetCtx_ptsz(hStream: CUstream, pctx: *mut CUcontext) -> CUresult;
     pub fn cuStreamWaitEvent_ptsz(

@@ -35,6 +35,7 @@ handle!(
     Stream(CUstream)
 );
 handle!(Event(CUevent));
+handle!(Function(CUfunction));
 
 impl Context {
     pub fn current() -> Result<Self> {
@@ -101,6 +102,14 @@ impl Context {
     pub fn new_stream(self) -> Result<Stream> {
         // SAFETY: `output` supplies the only pointer.
         self.within(|| output(|new| unsafe { cuStreamCreate(new, CU_STREAM_NON_BLOCKING.0) }))
+            .map(Stream)
+    }
+
+    /// The same, but its kernels get the first room that comes free on the GPU.
+    pub fn new_urgent_stream(self) -> Result<Stream> {
+        let flags = CU_STREAM_NON_BLOCKING.0;
+        // SAFETY: `output` supplies the only pointer. The driver clamps the priority to its highest.
+        self.within(|| output(|new| unsafe { cuStreamCreateWithPriority(new, flags, -100) }))
             .map(Stream)
     }
 
@@ -171,6 +180,35 @@ impl Event {
     pub fn destroy(self) {
         // SAFETY: the driver checks the handle.
         unsafe { cuEventDestroy_v2(self.0) };
+    }
+}
+
+impl Function {
+    pub fn in_module(module: CUmodule, name: &std::ffi::CStr) -> Result<Self> {
+        // SAFETY: the name is a C string, and `output` supplies the other pointer.
+        output(|found| unsafe { cuModuleGetFunction(found, module, name.as_ptr()) }).map(Self)
+    }
+
+    /// # Safety
+    /// The arguments match the kernel's, and the memory that it touches stays mapped until it ends.
+    pub unsafe fn launch<const N: usize>(
+        self,
+        blocks: u32,
+        threads: u32,
+        mut arguments: [u64; N],
+        stream: Stream,
+    ) -> Result {
+        let mut pointers = arguments
+            .each_mut()
+            .map(|argument| std::ptr::from_mut(argument).cast());
+        let (pointers, extra) = (pointers.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: the caller's.
+        unsafe {
+            cuLaunchKernel(
+                self.0, blocks, 1, 1, threads, 1, 1, 0, stream.0, pointers, extra,
+            )
+        }
+        .check()
     }
 }
 

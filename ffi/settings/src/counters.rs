@@ -44,6 +44,10 @@ counters! {
     bytes_in,
     /// Bytes paged to the host.
     bytes_out,
+    /// The part of those two that compression kept off the link.
+    bytes_saved_compressed,
+    /// The part of `bytes_out` that was not copied, because the host's copy was still current.
+    bytes_saved_unchanged,
     /// Time that launches were held, waiting for pages.
     stall_nanoseconds,
     /// Launches that used some of their pages in host memory.

@@ -22,6 +22,8 @@ pub mod variable {
     pub const HOST_MEMORY: &str = "ULMS_HOST_MEMORY";
     /// Sets [`log_level`](crate::Settings::log_level).
     pub const LOG_LEVEL: &str = "ULMS_LOG_LEVEL";
+    /// Sets [`packing`](crate::Settings::packing).
+    pub const PACKING: &str = "ULMS_PACKING";
     /// Sets [`stats`](crate::Settings::stats).
     pub const STATS: &str = "ULMS_STATS";
     /// Sets [`trace`](crate::Settings::trace).
@@ -70,6 +72,20 @@ choice! {
 }
 
 choice! {
+    /// When pages are compressed, and checked for changes, as they leave the GPU.
+    #[derive(Default)]
+    Packing {
+        /// While the job waits for the link, and the budget can spare the buffers.
+        #[default]
+        Auto = "auto",
+        /// Whenever it can be done.
+        Always = "always",
+        /// Never.
+        Never = "never",
+    }
+}
+
+choice! {
     /// A message is shown when its level is at most the setting.
     #[derive(Default)]
     LogLevel {
@@ -110,6 +126,8 @@ pub struct Settings {
     pub trace: Option<PathBuf>,
     /// The engine.
     pub engine: Engine,
+    /// When to pack pages.
+    pub packing: Packing,
     /// A fixed share of the device, from 1 to 100 percent.
     pub gpu_memory_factor: Option<u32>,
     /// How much to say on standard error.
@@ -159,6 +177,9 @@ impl Settings {
             trace: reader.value(variable::TRACE).map(PathBuf::from),
             engine: reader
                 .parse(variable::ENGINE, str::parse)
+                .unwrap_or_default(),
+            packing: reader
+                .parse(variable::PACKING, str::parse)
                 .unwrap_or_default(),
             gpu_memory_factor: reader.parse(variable::GPU_MEMORY_FACTOR, parse_factor),
             log_level: reader

@@ -10,6 +10,7 @@ use crate::{Outcome, valid};
 
 exports! {
     cuStreamCreate 2000 => |c, output, flags| give(output, || c.create_stream(flags));
+    cuStreamCreateWithPriority 5050 => |c, output, flags, _| give(output, || c.create_stream(flags));
     cuStreamDestroy 2000 => |c, stream| c.destroy_stream(stream);
     cuStreamDestroy_v2 4000 => |c, stream| c.destroy_stream(stream);
     cuStreamGetCtx | cuStreamGetCtx_ptsz 9020 => |c, stream, output| {

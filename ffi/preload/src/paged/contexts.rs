@@ -95,6 +95,7 @@ pub fn around_end_of(context: Context, end: impl FnOnce() -> Result<bool>) -> Re
         }
         let mut state = lock();
         worker.forget_context(context, &mut state);
+        state.forget_packers(context);
         state.reclaim_all_of(context);
         state.free_all_of(context);
         state.remove_foreign_of(context);

@@ -12,6 +12,7 @@ use ulms_core::paging::{LEAST_SPARE_SLOTS, Pager, Touch, page_bytes_for, slots_f
 use ulms_settings::{Amount, Size};
 
 use super::moves::{Backing, Mapped};
+use super::packing::Packer;
 use super::stock::{self, Stock};
 use crate::driver::{self, Context, Result, device_attribute, output};
 use crate::runtime::{counters, settings};
@@ -105,6 +106,7 @@ pub struct Device {
     pub access: Arc<[CUmemAccessDesc]>,
     /// Present only while paging.
     pub pager: Option<Pager>,
+    pub packer: Packer,
     /// Some page has been used straight from its slot.
     pub has_mapped_slots: bool,
 }
@@ -165,6 +167,7 @@ impl Device {
             spare: BTreeSet::new(),
             access: [driver::access_for(ordinal)].into(),
             pager: None,
+            packer: Packer::default(),
             has_mapped_slots: false,
         })
     }
@@ -197,7 +200,7 @@ impl Device {
             .saturating_sub(self.needed_pages())
     }
 
-    fn slot_limit(&self) -> usize {
+    pub fn slot_limit(&self) -> usize {
         self.stock.slots
             + (HOST_LIMIT.saturating_sub(counters().host_bytes.load(Relaxed)) / self.page_bytes)
                 as usize
@@ -221,7 +224,10 @@ impl Device {
     }
 
     fn slots_wanted(&self) -> (usize, usize) {
-        slots_for(self.needed_pages(), self.usable_frames(), self.page_bytes)
+        match slots_for(self.needed_pages(), self.usable_frames(), self.page_bytes) {
+            (0, 0) => (0, 0),
+            (required, wanted) => (required, wanted + self.most_buffers()),
+        }
     }
 
     /// Gets memory for every needed page, so that running out shows now and never in a launch.
@@ -250,9 +256,10 @@ impl Device {
     }
 
     pub fn announce_capacity(&mut self) {
-        let (frames, slots) = (self.usable_frames(), self.stock.slots);
+        let ((frames, copies), slots) = (self.share_for_pager(), self.stock.slots);
         if let Some(pager) = &mut self.pager {
             pager.set_capacity(frames, slots);
+            pager.set_copies_in_flight(copies);
         }
     }
 
@@ -321,6 +328,7 @@ impl Device {
             self.stock.free_slots.extend(backing.slot);
             self.backing.remove(&page);
         }
+        self.stock.free_slots.forget(page);
         self.spare.remove(&page);
         Ok(())
     }

@@ -20,6 +20,7 @@ mod mode;
 mod mover;
 mod moves;
 mod operation;
+mod packing;
 mod pins;
 mod pools;
 mod reach;

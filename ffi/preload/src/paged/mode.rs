@@ -215,6 +215,13 @@ impl State {
         if !matches!(self.mode.phase, Phase::Paging) || !self.devices.values().all(is_ready) {
             return;
         }
+        if !self
+            .devices
+            .values_mut()
+            .all(|device| device.return_staging(0))
+        {
+            return;
+        }
         let has_frame = |device: &Device, page| {
             device
                 .backing
@@ -362,6 +369,7 @@ impl Locked {
                 pager.unpin(page..page + *page_bytes);
             }
         }
+        self.load_packers();
         self.mode.phase = Phase::Paging;
         true
     }

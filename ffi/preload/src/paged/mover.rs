@@ -3,6 +3,7 @@
 //! The driver writes page tables with the copy engine that also copies to the host. So granting access
 //! to a mapping waits until no outbound copy is queued, and the outbound link stands still meanwhile.
 //! Grants therefore go in batches between batches of evictions, and all else happens while those run.
+//! While pages are being packed, a kernel sends them out instead, and grants need not wait.
 
 use std::collections::VecDeque;
 
@@ -10,22 +11,31 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::paging::MoveKind;
 
 use super::moves::{Direction, Job};
+use super::packing::{Kernel, Step};
 use crate::driver::{Context, Event, Result, Stream};
 
 /// What may be queued outbound, and so how long a grant may wait: about a millisecond.
 const OUTBOUND_BYTES: u64 = 48 << 20;
 /// A longer batch would leave both directions of the link unattended.
 const GRANTS_IN_A_BATCH: usize = 8;
+/// Enough to keep the link busy between two of the program's kernels. Each takes room on the GPU.
+const SENDS_AT_ONCE: usize = 3;
 
 #[derive(Default)]
 pub struct Mover {
     discards: Vec<Job>,
+    /// Evictions, until the pager's lock has been let go.
+    unstarted: Vec<Job>,
     /// Moves that begin by mapping something. Fetches come first.
     grants: VecDeque<Job>,
     evictions: VecDeque<Job>,
     links: Vec<Link>,
-    /// The copy is over, and the mapping that follows it is still to do.
-    copied: Vec<(Job, Result)>,
+    /// Evictions that wait for their turn to be sent by a kernel.
+    sends: VecDeque<Job>,
+    /// Moves that wait for a kernel of ours, each with an event behind it.
+    kernels: Vec<(Job, Context, Event)>,
+    /// The data has left, and the page is still to be unmapped.
+    copied: Vec<Job>,
     /// For the pager to be told.
     pub ended: Vec<(Job, Result)>,
 }
@@ -44,7 +54,7 @@ impl Mover {
     pub fn accept(&mut self, job: Job) {
         match job.kind() {
             MoveKind::Discard => self.discards.push(job),
-            MoveKind::Evict => self.evictions.push_back(job),
+            MoveKind::Evict => self.unstarted.push(job),
             MoveKind::Back | MoveKind::MapHost => self.grants.push_back(job),
             MoveKind::Fetch => {
                 let after_fetches = self
@@ -55,14 +65,16 @@ impl Mover {
         }
     }
 
-    /// Whether a copy is on a link.
+    /// Whether some move waits for the GPU: for a copy, a kernel, or its turn at either.
     pub fn is_copying(&self) -> bool {
-        self.links.iter().any(|link| !link.copies.is_empty())
+        !(self.kernels.is_empty() && self.sends.is_empty() && self.evictions.is_empty())
+            || self.links.iter().any(|link| !link.copies.is_empty())
     }
 
     /// Whether there is something to do without waiting for a copy.
     pub fn has_work(&self) -> bool {
         !(self.discards.is_empty()
+            && self.unstarted.is_empty()
             && self.grants.is_empty()
             && self.copied.is_empty()
             && self.ended.is_empty())
@@ -71,11 +83,9 @@ impl Mover {
     /// Unmaps the pages that have been copied out, and the dead ones. True if there were any.
     pub fn unmap(&mut self) -> bool {
         let ended_before = self.ended.len();
-        for (mut job, outcome) in self.copied.drain(..) {
-            let outcome = outcome
-                .and_then(|()| job.conclude())
-                .inspect_err(|_| job.undo());
-            self.ended.push((job, outcome));
+        for job in std::mem::take(&mut self.copied) {
+            self.poll_kernels();
+            self.end(job, Ok(()));
         }
         std::mem::take(&mut self.discards)
             .into_iter()
@@ -85,11 +95,15 @@ impl Mover {
 
     /// Runs a batch of grants, and then at once gives the outbound link its next copies.
     pub fn grant(&mut self) {
+        std::mem::take(&mut self.unstarted)
+            .into_iter()
+            .for_each(|job| self.begin(job));
         for _ in 0..GRANTS_IN_A_BATCH {
-            self.grants
-                .pop_front()
-                .into_iter()
-                .for_each(|job| self.begin(job));
+            let Some(job) = self.grants.pop_front() else {
+                break;
+            };
+            self.begin(job);
+            self.poll_copies();
         }
         self.poll_copies();
         self.evict();
@@ -124,41 +138,100 @@ impl Mover {
             self.evictions
                 .pop_front()
                 .into_iter()
-                .for_each(|job| self.begin(job));
+                .for_each(|job| self.copy(job, Direction::Out));
         }
     }
 
     fn poll_copies(&mut self) {
-        for link in &mut self.links {
-            while let Some(&(_, event)) = link.copies.front() {
+        for index in 0..self.links.len() {
+            while let Some(&(_, event)) = self.links[index].copies.front() {
+                let link = &mut self.links[index];
                 let outcome = link.context.has_reached(event);
-                if outcome == Ok(false) {
+                let Some((mut job, _)) = (outcome != Ok(false))
+                    .then(|| link.copies.pop_front())
+                    .flatten()
+                else {
                     break;
-                }
+                };
                 link.spare_events.push(event);
-                self.copied.extend(
-                    link.copies
-                        .pop_front()
-                        .map(|(job, _)| (job, outcome.map(drop))),
-                );
+                let outcome = outcome
+                    .and_then(|_| job.route())
+                    .map(|(route, slot)| route.after_copy(slot));
+                self.proceed(job, outcome);
             }
+        }
+        self.poll_kernels();
+    }
+
+    fn poll_kernels(&mut self) {
+        for (mut job, context, event) in std::mem::take(&mut self.kernels) {
+            let is_over = context
+                .has_reached(event)
+                .and_then(|has_ended| Ok(job.route()?.0.is_kernel_over(has_ended)));
+            match is_over {
+                Ok(false) => self.kernels.push((job, context, event)),
+                Ok(true) => self.after_kernel(job),
+                Err(error) => self.end(job, Err(error)),
+            }
+        }
+        let is_sending = |(job, ..): &&(Job, Context, Event)| job.step() == Step::Run(Kernel::Send);
+        while let Some(device) = self.sends.front().map(|job| job.device)
+            && self
+                .kernels
+                .iter()
+                .filter(is_sending)
+                .filter(|(job, ..)| job.device == device)
+                .count()
+                < SENDS_AT_ONCE
+            && let Some(job) = self.sends.pop_front()
+        {
+            self.launch(job, Kernel::Send);
         }
     }
 
     fn begin(&mut self, mut job: Job) {
-        let queued = job.context.within(|| {
-            job.prepare()?;
-            job.direction()
-                .map(|direction| self.queue_copy(&job, direction))
-                .transpose()
-        });
-        match queued {
-            Ok(Some((link, event))) => self.links[link].copies.push_back((job, event)),
-            Ok(None) => self.ended.push((job, Ok(()))),
-            Err(error) => {
-                job.undo();
-                self.ended.push((job, Err(error)));
-            }
+        let prepared = job.context.within(|| job.prepare());
+        self.proceed(job, prepared);
+    }
+
+    /// Starts a job's next step or queues it for that, unless the last one failed.
+    fn proceed(&mut self, job: Job, outcome: Result) {
+        match job.step() {
+            _ if outcome.is_err() => self.end(job, outcome),
+            Step::Copy(Direction::In) => self.copy(job, Direction::In),
+            Step::Copy(Direction::Out) => self.evictions.push_back(job),
+            Step::Run(Kernel::Send) => self.sends.push_back(job),
+            Step::Run(kernel) => self.launch(job, kernel),
+            Step::Conclude if job.kind() == MoveKind::Evict => self.copied.push(job),
+            Step::Conclude => self.end(job, outcome),
+        }
+    }
+
+    fn end(&mut self, mut job: Job, outcome: Result) {
+        let outcome = outcome
+            .and_then(|()| job.context.within(|| job.conclude()))
+            .inspect_err(|_| job.undo());
+        self.ended.push((job, outcome));
+    }
+
+    fn launch(&mut self, mut job: Job, kernel: Kernel) {
+        match job.route().map(|(route, slot)| route.launch(kernel, slot)) {
+            Ok(Some((context, event))) => self.kernels.push((job, context, event)),
+            _ => self.after_kernel(job),
+        }
+    }
+
+    fn after_kernel(&mut self, mut job: Job) {
+        let outcome = job
+            .route()
+            .and_then(|(route, slot)| route.after_kernel(slot));
+        self.proceed(job, outcome);
+    }
+
+    fn copy(&mut self, mut job: Job, direction: Direction) {
+        match job.context.within(|| self.queue_copy(&mut job, direction)) {
+            Ok((link, event)) => self.links[link].copies.push_back((job, event)),
+            Err(error) => self.end(job, Err(error)),
         }
     }
 
@@ -169,7 +242,7 @@ impl Mover {
     }
 
     /// Returns the index of the link, and an event behind the copy.
-    fn queue_copy(&mut self, job: &Job, direction: Direction) -> Result<(usize, Event)> {
+    fn queue_copy(&mut self, job: &mut Job, direction: Direction) -> Result<(usize, Event)> {
         let known = self.link_of(job, direction);
         if known.is_none() {
             let (device, context, (copies, spare_events)) =
@@ -189,7 +262,8 @@ impl Mover {
             .spare_events
             .pop()
             .map_or_else(|| link.context.new_event(CU_EVENT_DISABLE_TIMING), Ok)?;
-        job.copy(link.stream)
+        job.route()
+            .and_then(|(route, slot)| route.copy(slot, link.stream))
             .and_then(|()| event.record(link.stream))
             .inspect_err(|_| {
                 link.spare_events.push(event);

@@ -7,8 +7,9 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::paging::{Move, MoveKind};
 
 use super::device::Device;
+use super::packing::{Contents, Route, Step};
 use super::stock::{self, Memory, Slot};
-use crate::driver::{Context, Result, Stream};
+use crate::driver::{Context, Result};
 use crate::runtime::counters;
 
 /// What a page's address leads to.
@@ -68,6 +69,7 @@ pub struct Job {
     pub device: CUdevice,
     pub context: Context,
     order: Move,
+    route: Route,
     page_bytes: u64,
     access: Arc<[CUmemAccessDesc]>,
     before: Backing,
@@ -76,7 +78,7 @@ pub struct Job {
 
 impl Device {
     pub fn next_job(&mut self, device: CUdevice, context: Context) -> Option<Job> {
-        let order = self.pager.as_mut()?.next_move()?;
+        let (order, route) = self.next_order()?;
         let before = self.backing.remove(&order.page).unwrap_or_default();
         let mut backing = before;
         match order.kind {
@@ -84,7 +86,9 @@ impl Device {
                 backing.frame = before.frame.or_else(|| self.stock.free_frames.pop())
             }
             MoveKind::Evict | MoveKind::MapHost => {
-                backing.slot = before.slot.or_else(|| self.stock.free_slots.pop())
+                backing.slot = before
+                    .slot
+                    .or_else(|| self.stock.free_slots.take_for(order.page))
             }
             MoveKind::Discard => {}
         }
@@ -92,6 +96,7 @@ impl Device {
             device,
             context,
             order,
+            route,
             page_bytes: self.page_bytes,
             access: self.access.clone(),
             before,
@@ -102,6 +107,7 @@ impl Device {
     pub fn end_job(&mut self, job: Job, succeeded: bool) {
         let Job {
             order,
+            route,
             before,
             mut backing,
             ..
@@ -120,11 +126,13 @@ impl Device {
                 .frame
                 .take_if(|_| !keeps_frame && mapped != Mapped::Frame),
         );
-        self.stock.free_slots.extend(
-            backing
-                .slot
-                .take_if(|_| !keeps_slot && mapped != Mapped::Slot),
-        );
+        if let Some(slot) = backing
+            .slot
+            .take_if(|_| !keeps_slot && mapped != Mapped::Slot)
+        {
+            self.free_slot(slot, order);
+        }
+        self.end_route(route, succeeded);
         if backing.frame.is_some() || backing.slot.is_some() {
             self.backing.insert(order.page, backing);
         }
@@ -148,52 +156,39 @@ impl Job {
         self.order.kind
     }
 
-    /// What its copy moves.
+    /// The data in its page.
     pub fn bytes(&self) -> u64 {
         self.order.data.bytes(self.page_bytes)
     }
 
-    /// `None` if the move is only a change of mapping.
-    pub fn direction(&self) -> Option<Direction> {
+    /// The mapping that comes before the route.
+    pub fn prepare(&mut self) -> Result {
         match self.order.kind {
-            MoveKind::Fetch => Some(Direction::In),
-            MoveKind::Evict => Some(Direction::Out),
-            MoveKind::Back | MoveKind::Discard | MoveKind::MapHost => None,
+            MoveKind::Back | MoveKind::Fetch | MoveKind::Evict => self.show(Mapped::Frame),
+            MoveKind::Discard | MoveKind::MapHost => Ok(()),
         }
     }
 
-    /// The mapping that comes before the copy, if there is one.
-    pub fn prepare(&mut self) -> Result {
-        self.show(match self.order.kind {
-            MoveKind::Back | MoveKind::Fetch | MoveKind::Evict => Mapped::Frame,
-            MoveKind::MapHost => Mapped::Slot,
-            MoveKind::Discard => Mapped::Nothing,
-        })
+    pub fn step(&self) -> Step {
+        self.route.step
     }
 
-    /// Queues copies of the parts of the page that hold data.
-    pub fn copy(&self, stream: Stream) -> Result {
-        let slot = self.backing.slot.ok_or(CUDA_ERROR_OUT_OF_MEMORY)?.alias;
-        let (to, from) = if self.direction() == Some(Direction::In) {
-            (self.order.page, slot)
-        } else {
-            (slot, self.order.page)
-        };
-        // SAFETY: the job owns both pages, and the pager keeps work off this one until the move ends.
-        self.order
-            .data
-            .runs(self.page_bytes)
-            .try_for_each(|run| unsafe {
-                stream.copy(to + run.start, from + run.start, run.end - run.start)
-            })
+    /// For the steps that move data, all of which have a slot at one end.
+    pub fn route(&mut self) -> Result<(&mut Route, &mut Slot)> {
+        let slot = self.backing.slot.as_mut().ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+        Ok((&mut self.route, slot))
     }
 
-    /// The mapping that comes after the copy.
+    /// The mapping that comes after the route.
     pub fn conclude(&mut self) -> Result {
-        if self.order.kind == MoveKind::Evict {
-            self.show(Mapped::Nothing)
-        } else {
-            Ok(())
+        match self.order.kind {
+            MoveKind::Back | MoveKind::Fetch => Ok(()),
+            MoveKind::Evict | MoveKind::Discard => self.show(Mapped::Nothing),
+            MoveKind::MapHost => {
+                // The program can write to it from now on.
+                self.route()?.1.contents = Contents::default();
+                self.show(Mapped::Slot)
+            }
         }
     }
 

@@ -203,6 +203,7 @@ impl Locked {
         let found = self.drain().and_then(|()| self.find_writes(reach, stamp));
         let mut habits = runtime::lock(habits);
         if let Ok(written) = found {
+            self.load_packers();
             written
                 .iter()
                 .for_each(|holder| habits.learn(holder.position, reach.has_table()));

@@ -1,14 +1,12 @@
 //! Searching device memory for addresses. A kernel marks the chunks that hold any, and the host reads
 //! only those.
 
-use std::ffi::c_void;
 use std::ops::Range;
-use std::ptr::null_mut;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::arguments::find_addresses;
 
-use crate::driver::{Context, Result, Stream, output};
+use crate::driver::{Context, Function, Result, Stream, output};
 
 const PTX: &str = concat!(include_str!("find_addresses.ptx"), "\0");
 /// The kernel has this size built in.
@@ -24,7 +22,7 @@ const MOST_BLOCKS: u64 = 4096;
 pub struct Scanner {
     pub context: Context,
     stream: Stream,
-    function: usize,
+    function: Function,
     /// Pinned host memory: the marks, and then room for the chunks being read.
     buffer: u64,
 }
@@ -32,13 +30,11 @@ pub struct Scanner {
 impl Scanner {
     pub fn new(context: Context) -> Result<Self> {
         let bytes = MARKS + STAGED_CHUNKS * CHUNK_BYTES as usize;
-        // SAFETY: both strings end in NUL, and `output` supplies the other pointers.
+        // SAFETY: the text ends in NUL, and `output` supplies the other pointers.
         context.within(|| unsafe {
             let module = output(|module| cuModuleLoadData(module, PTX.as_ptr().cast()))?;
             let in_module = || {
-                let function = output(|found| {
-                    cuModuleGetFunction(found, module, c"ulms_find_addresses".as_ptr())
-                })?;
+                let function = Function::in_module(module, c"ulms_find_addresses")?;
                 let stream = context.new_stream()?;
                 let buffer =
                     output(|buffer| cuMemHostAlloc(buffer, bytes, CU_MEMHOSTALLOC_DEVICEMAP))
@@ -46,7 +42,7 @@ impl Scanner {
                 Ok(Self {
                     context,
                     stream,
-                    function: function as usize,
+                    function,
                     buffer: buffer as u64,
                 })
             };
@@ -100,34 +96,19 @@ impl Scanner {
         unsafe { (self.buffer as *mut u8).write_bytes(0, marks) };
         for (first_mark, piece) in round {
             let bytes = piece.end - piece.start;
-            let mut arguments = [
+            let arguments = [
                 piece.start,
                 bytes,
                 window.start,
                 window.end - window.start,
                 self.buffer + *first_mark as u64,
             ];
-            let mut pointers = arguments
-                .each_mut()
-                .map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
             let blocks = bytes.div_ceil(8 * u64::from(THREADS)).min(MOST_BLOCKS) as u32;
             // SAFETY: the arguments match the PTX, the piece is mapped, and its marks are in the buffer.
             unsafe {
-                cuLaunchKernel(
-                    self.function as _,
-                    blocks,
-                    1,
-                    1,
-                    THREADS,
-                    1,
-                    1,
-                    0,
-                    self.stream.0,
-                    pointers.as_mut_ptr(),
-                    null_mut(),
-                )
-            }
-            .check()?;
+                self.function
+                    .launch(blocks, THREADS, arguments, self.stream)
+            }?;
         }
         self.stream.synchronize()?;
         // SAFETY: as above; the kernels have finished.

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::arena::{Arena, GRANULE};
+use ulms_core::packing::SpareSlots;
 
+use super::packing::Contents;
 use crate::driver::{self, Context, RelaxedCapture, Result, device_attribute, output};
 use crate::runtime::{self, counters};
 
@@ -23,6 +25,7 @@ pub struct Memory(pub CUmemGenericAllocationHandle);
 pub struct Slot {
     pub memory: Memory,
     pub alias: u64,
+    pub contents: Contents,
 }
 
 impl Memory {
@@ -41,6 +44,17 @@ impl Memory {
     pub fn map_for(self, address: u64, bytes: u64, access: &[CUmemAccessDesc]) -> Result {
         self.map(address, bytes)?;
         grant(address, bytes, access).inspect_err(|_| _ = unmap(address, bytes))
+    }
+
+    /// Read and write access for whatever the memory belongs to: for a slot, the host.
+    pub fn access_at_home(self) -> Result<CUmemAccessDesc> {
+        // SAFETY: `output` supplies the only pointer.
+        let properties =
+            output(|it| unsafe { cuMemGetAllocationPropertiesFromHandle(it, self.0) })?;
+        Ok(CUmemAccessDesc {
+            location: properties.location,
+            flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        })
     }
 
     pub fn release(self) {
@@ -72,7 +86,7 @@ pub struct Stock {
     frame_properties: CUmemAllocationProp,
     slot_properties: CUmemAllocationProp,
     pub free_frames: Vec<Memory>,
-    pub free_slots: Vec<Slot>,
+    pub free_slots: SpareSlots<Slot>,
     /// Free or in use.
     pub frames: usize,
     pub slots: usize,
@@ -121,6 +135,16 @@ impl Stock {
             frames: 0,
             slots: 0,
         })
+    }
+
+    /// Addresses for `count` pages of our own, or none.
+    pub fn reserve_aliases(&mut self, count: usize) -> Vec<u64> {
+        let aliases = self
+            .aliases
+            .reserve(count as u64 * self.page_bytes, self.page_bytes);
+        self.aliases
+            .pages_of(&aliases.unwrap_or_default())
+            .collect()
     }
 
     /// Adds as many of `count` frames as the driver gives.
@@ -242,6 +266,10 @@ impl Slot {
         memory
             .map_for(alias, bytes, &[driver::access_for(device)])
             .inspect_err(|_| memory.release())?;
-        Ok(Self { memory, alias })
+        Ok(Self {
+            memory,
+            alias,
+            contents: Contents::default(),
+        })
     }
 }

@@ -36,6 +36,8 @@ pub struct Worker {
     has_failed: bool,
     /// Some work has finished since the thread last looked, so more is likely soon.
     has_retired: bool,
+    /// When the pager was last consulted, and whether the GPU then had nothing to do but wait.
+    last_look: Option<(Instant, bool)>,
 }
 
 /// Starts the thread if need be. Without one, whoever waits does its work.
@@ -158,6 +160,10 @@ impl Worker {
             return LONGEST_PAUSE;
         }
         state.take_jobs(&mut self.mover);
+        let is_starved = state.waiters > 0 && self.fences.is_empty() && self.mover.is_copying();
+        if let Some((then, was_starved)) = self.last_look.replace((Instant::now(), is_starved)) {
+            state.feel_pressure(then.elapsed(), was_starved);
+        }
         let pause = state.tidy_if_due().unwrap_or(IDLE_PAUSE);
         state.wake_waiters();
         pause
@@ -254,6 +260,7 @@ impl State {
             .filter(|(_, device)| device.pager.is_some())
         {
             device.strip_spares();
+            device.balance_staging();
             device.stock.shed_frames(device.frame_limit());
             let Some(&(context, _)) = self.contexts.iter().find(|(_, on)| *on == ordinal) else {
                 continue;

@@ -1,0 +1,107 @@
+//! Free slots, some of which still hold a copy of the page that they last served.
+
+use alloc::collections::BTreeMap;
+
+use hashbrown::HashMap;
+use rustc_hash::FxBuildHasher;
+
+/// What overwriting a slot loses, least first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Worth {
+    Blank,
+    Copy,
+    ProvenCopy,
+}
+
+/// A slot's worth, and then when it was freed.
+type Rank = (Worth, u64);
+
+/// Copies cost no memory of their own: a page that needs a slot takes the least valuable.
+pub struct SpareSlots<Slot> {
+    ranked: BTreeMap<Rank, (Slot, Option<u64>)>,
+    copies: HashMap<u64, Rank, FxBuildHasher>,
+    clock: u64,
+}
+
+impl<Slot> Default for SpareSlots<Slot> {
+    fn default() -> Self {
+        let (ranked, copies, clock) = Default::default();
+        Self {
+            ranked,
+            copies,
+            clock,
+        }
+    }
+}
+
+impl<Slot> SpareSlots<Slot> {
+    /// Adds a slot that holds a copy of `page`. A proven page has left unchanged before.
+    pub fn keep(&mut self, slot: Slot, page: u64, is_proven: bool) {
+        self.forget(page);
+        let worth = if is_proven {
+            Worth::ProvenCopy
+        } else {
+            Worth::Copy
+        };
+        let rank = self.add(slot, Some(page), worth);
+        self.copies.insert(page, rank);
+    }
+
+    /// The page has died, so its copy is of no use.
+    pub fn forget(&mut self, page: u64) {
+        let slot = self.take_copy(page);
+        self.extend(slot);
+    }
+
+    /// The slot with the page's copy, or else the least valuable one.
+    pub fn take_for(&mut self, page: u64) -> Option<Slot> {
+        self.take_copy(page).or_else(|| self.pop_if(|_| true))
+    }
+
+    /// The least valuable slot, if `is_wanted` accepts it.
+    pub fn pop_if(&mut self, is_wanted: impl FnOnce(&Slot) -> bool) -> Option<Slot> {
+        let first = self.ranked.first_entry();
+        let (slot, page) = first.filter(|first| is_wanted(&first.get().0))?.remove();
+        page.and_then(|page| self.copies.remove(&page));
+        Some(slot)
+    }
+
+    fn take_copy(&mut self, page: u64) -> Option<Slot> {
+        Some(self.ranked.remove(&self.copies.remove(&page)?)?.0)
+    }
+
+    fn add(&mut self, slot: Slot, page: Option<u64>, worth: Worth) -> Rank {
+        self.clock += 1;
+        self.ranked.insert((worth, self.clock), (slot, page));
+        (worth, self.clock)
+    }
+}
+
+/// Adds blank slots.
+impl<Slot> Extend<Slot> for SpareSlots<Slot> {
+    fn extend<Slots: IntoIterator<Item = Slot>>(&mut self, slots: Slots) {
+        for slot in slots {
+            self.add(slot, None, Worth::Blank);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_gets_its_own_copy_or_the_least_valuable_slot() {
+        let mut slots = SpareSlots::default();
+        slots.keep("proven", 1, true);
+        slots.keep("old", 2, false);
+        slots.keep("own", 3, false);
+        slots.keep("new", 4, false);
+        slots.keep("dead", 5, true);
+        slots.extend(["blank"]);
+        slots.forget(5);
+        let taken = [3, 3, 9, 9, 2, 9].map(|page| slots.take_for(page).unwrap());
+        assert_eq!(taken, ["own", "blank", "dead", "old", "new", "proven"]);
+        assert_eq!(slots.take_for(1), None);
+    }
+}

@@ -1,0 +1,199 @@
+//! A staging buffer, and the one kernel at a time that runs on it.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
+use cuda_sys_shim::cuda::*;
+use rustix::rand::{GetRandomFlags, getrandom};
+use ulms_core::packing::{
+    format::{BLOCK_BYTES, UNIT_BYTES},
+    most_packed_bytes,
+};
+use ulms_core::paging::Sectors;
+
+use crate::driver::{Context, Event, Function, Result, Stream, output};
+
+const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
+/// The kernels have these two built in.
+const WARPS: u32 = 4;
+const COUNTER_BYTES: usize = 48;
+/// Two such thread blocks fill the link. More only make mapping calls slower.
+const SEND_SHAPE: (u32, u32) = (2, 512);
+/// Enough for the fingerprint of a 16 MiB page, and no more than a sixteenth of a 2 MiB one.
+const KEY_BYTES: usize = 80 << 10;
+const TAIL_BYTES: usize = COUNTER_BYTES + KEY_BYTES;
+
+/// One for the whole process, since fingerprints outlive contexts.
+static KEY: LazyLock<Option<Vec<u8>>> = LazyLock::new(|| {
+    let mut key = vec![0; KEY_BYTES];
+    // A read this short is never cut off.
+    let mut reads = key.chunks_mut(256);
+    reads
+        .try_for_each(|part| getrandom(part, GetRandomFlags::empty()).map(drop))
+        .ok()?;
+    Some(key)
+});
+
+pub type Fingerprint = [u64; 4];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kernel {
+    Pack,
+    /// Copies to the host with no copy engine.
+    Send,
+    Unpack,
+}
+
+/// Shared with a kernel. Withdrawal needs each side's write to precede its read, hence SeqCst.
+#[repr(C, align(64))]
+struct Mailbox {
+    withdrawn: AtomicU32,
+    entered: AtomicU32,
+    done: AtomicU32,
+    packed_bytes: AtomicU32,
+    fingerprint: [AtomicU64; 4],
+}
+
+/// What a kernel that ran has to say. Only packing fills it in.
+pub struct Report {
+    pub packed_bytes: u64,
+    pub fingerprint: Fingerprint,
+}
+
+/// Handles that last as long as their context. The memory is lent, and comes and goes.
+pub struct Buffer {
+    pub context: Context,
+    pub address: u64,
+    pub event: Event,
+    /// Whether the memory ends with the counters and the key.
+    pub has_tail: bool,
+    page_bytes: u64,
+    stream: Stream,
+    functions: [Function; 3],
+    /// Both are in pinned host memory.
+    mailbox: u64,
+    tail: u64,
+}
+
+impl Buffer {
+    /// One for each address. Loading code may wait for the GPU, so it should be idle.
+    pub fn load(context: Context, addresses: &[u64], page_bytes: u64) -> Result<Vec<Self>> {
+        let key = KEY.as_ref().ok_or(CUDA_ERROR_OPERATING_SYSTEM)?;
+        let mailbox_bytes = addresses.len() * size_of::<Mailbox>();
+        context.within(|| {
+            // SAFETY: the text ends in NUL, and `output` supplies the other pointer.
+            let module = output(|module| unsafe { cuModuleLoadData(module, PTX.as_ptr().cast()) })?;
+            let functions = [
+                Function::in_module(module, c"ulms_pack")?,
+                Function::in_module(module, c"ulms_send")?,
+                Function::in_module(module, c"ulms_unpack")?,
+            ];
+            let bytes = mailbox_bytes + TAIL_BYTES;
+            // SAFETY: `output` supplies the only pointer.
+            let host =
+                output(|host| unsafe { cuMemHostAlloc(host, bytes, CU_MEMHOSTALLOC_DEVICEMAP) })?;
+            // SAFETY: the memory is new, and that long.
+            let image = unsafe { std::slice::from_raw_parts_mut(host.cast::<u8>(), bytes) };
+            let (zeros, keyed) = image.split_at_mut(bytes - KEY_BYTES);
+            zeros.fill(0);
+            keyed.copy_from_slice(key);
+            let mailboxes = (host as u64..).step_by(size_of::<Mailbox>());
+            let buffer = |(&address, mailbox)| {
+                Ok(Self {
+                    context,
+                    address,
+                    event: context.new_event(CU_EVENT_DISABLE_TIMING)?,
+                    has_tail: false,
+                    page_bytes,
+                    stream: context.new_urgent_stream()?,
+                    functions,
+                    mailbox,
+                    tail: host as u64 + mailbox_bytes as u64,
+                })
+            };
+            addresses.iter().zip(mailboxes).map(buffer).collect()
+        })
+    }
+
+    fn mailbox(&self) -> &Mailbox {
+        // SAFETY: it was zeroed, is aligned, and lasts as long as the context.
+        unsafe { &*(self.mailbox as *const Mailbox) }
+    }
+
+    /// Packs a page into the buffer, or unpacks it from there.
+    ///
+    /// # Safety
+    /// The buffer stays mapped and otherwise unused until the event has passed, and the page until
+    /// then or until the kernel is withdrawn.
+    pub unsafe fn convert(&mut self, kernel: Kernel, page: u64, data: Sectors) -> Result {
+        let blocks = (self.page_bytes / BLOCK_BYTES as u64) as u32 / WARPS;
+        let arguments = [page, self.address, data.0, self.mailbox];
+        // SAFETY: the arguments match both kernels, and the rest is the caller's.
+        unsafe { self.launch(kernel, (blocks, 32 * WARPS), arguments) }
+    }
+
+    /// Copies what `data` has of the first `bytes` of one page to another.
+    ///
+    /// # Safety
+    /// As for [`Self::convert`], with both pages.
+    pub unsafe fn send(&mut self, to: u64, from: u64, bytes: u64, data: Sectors) -> Result {
+        let [units, sector_units] =
+            [bytes, self.page_bytes / 64].map(|bytes| bytes / UNIT_BYTES as u64);
+        let arguments = [
+            from,
+            to,
+            units,
+            data.0,
+            sector_units.ilog2().into(),
+            self.tail_address(),
+            self.mailbox,
+        ];
+        // SAFETY: the arguments match the kernel, and the rest is the caller's.
+        unsafe { self.launch(Kernel::Send, SEND_SHAPE, arguments) }
+    }
+
+    fn tail_address(&self) -> u64 {
+        self.address + most_packed_bytes(self.page_bytes)
+    }
+
+    /// Queues a kernel, and the event behind it. Nothing is left running after a failure.
+    unsafe fn launch<const N: usize>(
+        &mut self,
+        kernel: Kernel,
+        (blocks, threads): (u32, u32),
+        arguments: [u64; N],
+    ) -> Result {
+        let mailbox = self.mailbox();
+        for flag in [&mailbox.withdrawn, &mailbox.entered, &mailbox.done] {
+            flag.store(0, SeqCst);
+        }
+        let (context, stream) = (self.context, self.stream);
+        let queued = context.within(|| {
+            if !self.has_tail {
+                // SAFETY: the caller's, and the source never changes.
+                unsafe { stream.copy(self.tail_address(), self.tail, TAIL_BYTES as u64) }?;
+                self.has_tail = true;
+            }
+            // SAFETY: the caller's.
+            unsafe { self.functions[kernel as usize].launch(blocks, threads, arguments, stream) }?;
+            self.event.record(stream)
+        });
+        queued.inspect_err(|_| context.wait_out(stream))
+    }
+
+    /// True if the kernel will never touch its page. Otherwise it has found room on the GPU, and
+    /// will end with no help from the host.
+    pub fn withdraw(&self) -> bool {
+        self.mailbox().withdrawn.store(1, SeqCst);
+        self.mailbox().entered.load(SeqCst) == 0
+    }
+
+    /// `None` unless the kernel did its work.
+    pub fn report(&self) -> Option<Report> {
+        let mailbox = self.mailbox();
+        (mailbox.done.load(SeqCst) != 0).then(|| Report {
+            packed_bytes: mailbox.packed_bytes.load(SeqCst).into(),
+            fingerprint: mailbox.fingerprint.each_ref().map(|word| word.load(SeqCst)),
+        })
+    }
+}
