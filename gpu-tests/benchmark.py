@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 from statistics import mean, median
@@ -97,10 +98,16 @@ class Benchmark:
             if child := started.pop(run):
                 self.show(*run, child.finish(self.arguments.timeout))
 
-    def simulated(self, job: str, budget: int) -> str:
+    def simulated(self, job: str, budget: int, stats: Counter[str]) -> str:
+        """A trace holds no data, so how well the pages packed comes from the measured run."""
         command = [self.arguments.ulms, "simulate", self.trace(job), "--json"]
         for way, speed in self.native[job].get("link", {}).items():
             command += [f"--link-{way}", str(speed)]
+        compressed, unchanged = stats["bytes_saved_compressed"], stats["bytes_saved_unchanged"]
+        if compressed or unchanged:
+            copied = stats["bytes_in"] + stats["bytes_out"] - unchanged
+            command += ["--compressed-to", str(1 - compressed / copied)]
+            command += ["--unchanged", str(unchanged / stats["bytes_out"])]
         done = subprocess.run([*command, "--gpu-memory", str(budget)], capture_output=True)
         if done.returncode:
             return "failed"
@@ -139,7 +146,7 @@ class Benchmark:
             at_this_link = ORACLE[job][variant] * ORACLE_LINK / (link["in"] + link["out"])
             oracle = f"{max(native_ms, at_this_link):.0f}"
         if budget and self.arguments.traces:
-            simulated = self.simulated(job, budget)
+            simulated = self.simulated(job, budget, outcome.stats)
         moved = [
             outcome.stats[key] / self.arguments.steps / GIB for key in ("bytes_out", "bytes_in")
         ]
