@@ -11,13 +11,15 @@ use ulms_core::paging::{Move, MoveKind, Pager};
 use super::Event;
 use super::link::{Direction, Link, Speeds};
 use super::machine::Observer;
-use super::packing::Packer;
+use super::packing::{Packer, SENDING_SHARE};
 
 /// In nanoseconds.
 const GRANT: f64 = 36_000.0;
 const UNMAP: f64 = 31_000.0;
-const EITHER_WHILE_SENDING: f64 = 56_000.0;
+const EITHER_WHILE_SENDING: f64 = 82_000.0;
 const COPY_CALL: f64 = 8_000.0;
+/// Launching a packing kernel, and asking whether it has ended.
+const KERNEL_CALLS: f64 = 12_000.0;
 /// As in the engine.
 const OUTBOUND_BYTES: u64 = 48 << 20;
 const GRANTS_IN_A_BATCH: usize = 8;
@@ -51,7 +53,10 @@ pub struct Mover {
 }
 
 impl Mover {
-    pub fn new(page_bytes: u64, speeds: Speeds, packer: Packer) -> Self {
+    pub fn new(page_bytes: u64, mut speeds: Speeds, packer: Packer) -> Self {
+        if packer.is_on() {
+            speeds.link_out *= SENDING_SHARE;
+        }
         Self {
             time: 0.0,
             link: Link::new(speeds),
@@ -185,6 +190,9 @@ impl Mover {
     fn copy(&mut self, order: Move, direction: Direction) {
         let (bytes, kernel_time) = self.packer.cost_of(order);
         self.kernel_time += kernel_time;
+        if kernel_time > 0.0 {
+            self.time += KERNEL_CALLS;
+        }
         self.time += order.data.runs(self.page_bytes).count() as f64 * COPY_CALL;
         self.copied[direction as usize] += bytes;
         self.link.enqueue(self.time, direction, order.page, bytes);

@@ -3,7 +3,7 @@
 //! Records are in the order of the host's calls, but a GPU time is known only later, so they queue
 //! here until the events around their work have passed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -35,6 +35,8 @@ struct Recorder {
     file: Option<BufWriter<File>>,
     queue: VecDeque<Queued>,
     streams: FxHashMap<Stream, u64>,
+    /// Those with work since the host last waited for the whole device.
+    busy_streams: BTreeSet<u64>,
     kernels: FxHashMap<u64, u64>,
     events: EventPool,
 }
@@ -74,6 +76,16 @@ pub fn write_sync(stream: Stream) {
         let mut recorder = lock(&RECORDER);
         let stream = recorder.number_of(stream);
         recorder.push_record(Record::Sync { stream });
+    }
+}
+
+pub fn write_sync_of_all() {
+    if is_on() {
+        let mut recorder = lock(&RECORDER);
+        let unsynchronized = std::mem::take(&mut recorder.busy_streams);
+        unsynchronized
+            .into_iter()
+            .for_each(|stream| recorder.push_record(Record::Sync { stream }));
     }
 }
 
@@ -168,6 +180,7 @@ impl Recorder {
 
     fn describe(&mut self, stream: Stream, work: &Work) -> Box<dyn FnOnce(u64) -> String + Send> {
         let stream = self.number_of(stream);
+        self.busy_streams.insert(stream);
         let (kind, name, mut addresses): (_, _, Vec<u64>) = match work {
             Work::Launch(launch) => (
                 launch.kernel.kind,

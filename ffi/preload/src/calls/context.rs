@@ -12,6 +12,11 @@ pub fn initialize(call: &Call<impl Real>) -> Result {
     Ok(())
 }
 
+pub fn synchronize(call: &Call<impl Real>) -> Result {
+    recorder::write_sync_of_all();
+    call.forward()
+}
+
 pub fn destroy(call: &Call<impl Real>, context: CUcontext) -> Result {
     end(Context(context), || call.forward(), || true)
 }

@@ -18,6 +18,7 @@ hooks! {
     cuCtxDestroy cuCtxDestroy_v2 => |call, target| context::destroy(call, target);
     cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 => |call, device| context::release_primary(call, device);
     cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 => |call, device| context::reset_primary(call, device);
+    cuCtxSynchronize cuCtxSynchronize_v2 => |call, ..| context::synchronize(call);
     cuCtxEnablePeerAccess => |call, peer, _| context::enable_peer_access(call, peer);
 
     cuStreamDestroy cuStreamDestroy_v2 => |call, on| stream::destroy(call, on);
