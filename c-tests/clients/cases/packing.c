@@ -11,7 +11,11 @@ static void read_weights(const Tensor *weights, Tensor sum, int rounds) {
 CASE(packing, frozen_weights, "special") {
     Tensor weights[PIECES], sum = filled(PIECE);
     for (int i = 0; i < PIECES; i++) weights[i] = filled(PIECE);
-    read_weights(weights, sum, 10);
+    /* As in fine-tuning: forwards, and then backwards. */
+    for (int step = 0; step < 10; step++) {
+        read_weights(weights, sum, 1);
+        for (int i = PIECES; i--;) mix(sum, sum, weights[i], gpu->stream);
+    }
     FINISH(sum);
     for (int i = 0; i < PIECES; i++) FINISH(weights[i]);
 }
@@ -37,11 +41,12 @@ CASE(packing, odd_lengths, "pages") {
     for (int i = 0; i < PIECES; i++) FINISH(tensors[i]);
 }
 
-/* For a budget of 400 MiB. */
+/* For a budget of 400 MiB. Unless it is sparse, its data neither shrinks nor stays the same. */
 CASE(packing, large, "special") {
-    CUdeviceptr blocks[32];
-    for (int i = 0; i < 32; i++) CHECK(api.allocate(&blocks[i], 16 * MIB));
-    for (int i = 0; i < 64; i++) CHECK(cuMemsetD32Async(blocks[i % 32], 0, 4 * MIB, gpu->stream));
+    CUdeviceptr blocks[48];
+    for (int i = 0; i < 48; i++) CHECK(api.allocate(&blocks[i], 16 * MIB));
+    for (unsigned i = 0; i < (IS_SPARSE ? 2 : 9) * 48; i++)
+        CHECK(cuMemsetD32Async(blocks[i % 48], IS_SPARSE ? 0 : ~i, 4 * MIB, gpu->stream));
     CHECK(api.synchronize(gpu->stream));
-    for (int i = 0; i < 32; i++) CHECK(api.free(blocks[i]));
+    for (int i = 0; i < 48; i++) CHECK(api.free(blocks[i]));
 }

@@ -56,7 +56,7 @@ fn frozen_weights_stop_being_written() {
     assert!(run.stat("bytes_out") > 4 * WEIGHTS, "{run}");
     // So few slots are spare that the first copies are lost, and only then are more pinned.
     assert!(
-        written(&run) < 3 * WEIGHTS,
+        written(&run) < 2 * WEIGHTS,
         "{} bytes were written in {run}",
         written(&run)
     );
@@ -91,6 +91,7 @@ fn kernels_that_never_start_are_done_without() {
 fn packing_begins_by_itself_on_a_slow_link() {
     let saved = |packing| {
         let run = paged("packing/large")
+            .env("CLIENT_SPARSE", "1")
             .env("ULMS_GPU_MEMORY", "400MiB")
             .env("ULMS_PACKING", packing);
         let run = run.driver("COPY_US", "2000").succeed();
@@ -102,4 +103,18 @@ fn packing_begins_by_itself_on_a_slow_link() {
     };
     assert!(saved("auto") > 0);
     assert_eq!(saved("never"), 0);
+}
+
+#[test]
+fn packing_stops_when_it_saves_nothing() {
+    let run = paged("packing/large")
+        .env("ULMS_GPU_MEMORY", "400MiB")
+        .driver("COPY_US", "2000")
+        .succeed();
+    let sent = run.log().matches("ran kernel=ulms_send").count() as u64;
+    let evicted = run.stat("bytes_out") / (4 * MIB);
+    assert!(
+        0 < sent && sent < evicted / 2,
+        "{sent} of {evicted} were sent by a kernel in {run}"
+    );
 }

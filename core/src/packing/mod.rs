@@ -5,10 +5,12 @@
 //! crosses the link at all.
 
 pub mod format;
+mod payoff;
 mod pressure;
 mod spare_slots;
 mod verdicts;
 
+pub use payoff::Payoff;
 pub use pressure::Pressure;
 pub use spare_slots::SpareSlots;
 pub use verdicts::Verdicts;

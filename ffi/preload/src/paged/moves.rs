@@ -132,10 +132,10 @@ impl Device {
         {
             self.free_slot(slot, order);
         }
-        self.end_route(route, succeeded);
         if backing.frame.is_some() || backing.slot.is_some() {
             self.backing.insert(order.page, backing);
         }
+        self.end_route(route, succeeded);
         match order.kind {
             MoveKind::Fetch if succeeded => counters()
                 .bytes_in

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::packing::{self, MOST_BUFFERS, Pressure, Verdicts};
+use ulms_core::packing::{self, MOST_BUFFERS, Payoff, Pressure, Verdicts};
 use ulms_core::paging::{LEAST_SPARE_SLOTS, Move, MoveKind};
 use ulms_settings::Packing;
 
@@ -22,8 +22,8 @@ use super::stock::{self, Memory};
 use crate::driver::{self, Context};
 use crate::runtime::settings;
 
-/// How often to look for packed slots once no more are being made.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+/// How often to count packed slots once no more are being made.
+const SURVEY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A buffer with a frame mapped under it.
 type Staging = (Buffer, Memory);
@@ -44,8 +44,10 @@ pub struct Packer {
     /// Orders that wait for a buffer.
     postponed: VecDeque<Move>,
     pressure: Pressure,
-    /// When packing last stopped or packed slots were last seen, while there may be any.
-    in_use_at: Option<Instant>,
+    payoff: Payoff,
+    /// The buffers that are of use, which once packing has stopped is one for each packed slot; and
+    /// when that was decided.
+    useful: Option<(usize, Instant)>,
     verdicts: Verdicts,
     /// Needless writes that more slots would have saved, and for which none has been added yet.
     copies_lost: usize,
@@ -53,7 +55,8 @@ pub struct Packer {
 
 impl Packer {
     fn is_packing(&self) -> bool {
-        settings().packing == Packing::Always || self.pressure.is_high()
+        settings().packing == Packing::Always
+            || (self.pressure.is_high() && !self.payoff.is_resting())
     }
 
     /// Whether a kernel can be expected to run.
@@ -87,17 +90,18 @@ impl Device {
         let most = self.most_buffers();
         let packer = &mut self.packer;
         if packer.is_packing() {
-            packer.in_use_at = Some(Instant::now());
+            packer.useful = Some((most, Instant::now()));
         } else if packer
-            .in_use_at
-            .is_some_and(|at| at.elapsed() > SURVEY_INTERVAL)
+            .useful
+            .is_some_and(|(_, at)| at.elapsed() > SURVEY_INTERVAL)
         {
-            let mut slots = self.backing.values().filter_map(|backing| backing.slot);
-            packer.in_use_at = slots
-                .any(|slot| slot.contents.is_packed())
-                .then(Instant::now);
+            let slots = self.backing.values().filter_map(|backing| backing.slot);
+            // The slots of moves under way are not in sight.
+            let packed = slots.filter(|slot| slot.contents.is_packed()).count() + packer.borrowed
+                - packer.idle.len();
+            packer.useful = (packed > 0).then(|| (packed, Instant::now()));
         }
-        let worthwhile = packer.in_use_at.map_or(0, |_| most);
+        let worthwhile = packer.useful.map_or(0, |(buffers, _)| buffers.min(most));
         worthwhile
             .min(room)
             .min(packer.borrowed + packer.unbacked.len())

@@ -99,16 +99,16 @@ impl Device {
         }
     }
 
-    /// Takes back the route's buffer, and counts what it saved.
+    /// Takes back the route's buffer, and counts what it saved. The page has its backing again.
     pub fn end_route(&mut self, route: Route, succeeded: bool) {
+        let (pages, was_staged) = (self.needed_pages(), route.staging.is_some());
         let (Move { page, kind, data }, packer) = (route.order, &mut self.packer);
         match route.launched_at {
             Some(_) => packer.withdrawn.extend(route.staging),
             None => packer.idle.extend(route.staging),
         }
-        let saved = data
-            .bytes(self.page_bytes)
-            .saturating_sub(route.bytes_copied);
+        let bytes = data.bytes(self.page_bytes);
+        let saved = bytes.saturating_sub(route.bytes_copied);
         let counter = match kind {
             _ if !succeeded => return,
             MoveKind::Discard => return self.stock.free_slots.forget(page),
@@ -118,6 +118,11 @@ impl Device {
             MoveKind::Evict | MoveKind::Fetch => &counters().bytes_saved_compressed,
         };
         counter.fetch_add(saved, Relaxed);
+        if kind != MoveKind::Evict {
+            return;
+        } else if !was_staged {
+            return packer.payoff.note_plain();
+        }
         let is_repeat = (route.outgoing.identity)
             .is_some_and(|(_, [digest, ..])| packer.verdicts.note_write(page, digest));
         if is_repeat
@@ -128,7 +133,10 @@ impl Device {
             slot.contents.is_proven = true;
             packer.copies_lost += 1;
         }
-        if kind == MoveKind::Evict && (saved > 0 || is_repeat) {
+        // A repeat would have been saved had its copy been kept, as the next one will be.
+        let saved = if is_repeat { bytes } else { saved };
+        packer.payoff.note_packed(bytes, saved, pages);
+        if saved > 0 {
             packer.verdicts.note_saving(page);
         }
     }
