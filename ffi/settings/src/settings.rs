@@ -267,6 +267,7 @@ mod tests {
             ("ULMS_GPU_MEMORY_FACTOR", "80%"),
             ("ULMS_LOG_LEVEL", "info"),
             ("ULMS_ANALYSIS", "2"),
+            ("ULMS_PACKING", "Never"),
         ]);
         let expected = Settings {
             gpu_memory: Some(Amount::Percent(50.0)),
@@ -277,6 +278,7 @@ mod tests {
             gpu_memory_factor: Some(80),
             log_level: LogLevel::Info,
             analysis: Some(Analysis::Allocations),
+            packing: Packing::Never,
         };
         assert_eq!((settings, problems), (expected, vec![]));
     }
