@@ -14,7 +14,7 @@ fn read(value: &[u8]) -> (Settings, Vec<Problem>) {
 /// A value is used or refused with a cause, and means the same however it was typed.
 pub fn check(value: &[u8]) {
     let (settings, problems) = read(value);
-    let is_blank = value.trim_ascii().is_empty();
+    let is_blank = matches!(value.trim_ascii(), b"" | b"''" | b"\"\"");
     let is_refused = |name| problems.iter().any(|problem| problem.variable == name);
     assert_eq!(
         settings.gpu_memory.is_none(),

@@ -61,9 +61,11 @@ def profiler() -> Result:
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         result = trained(job, steps=2)
-    kind = "cpu" if jobs.DRY_RUN else "device"
-    sizes = [getattr(event, f"self_{kind}_memory_usage") for event in profile.events() or []]
-    allocated = sum(size for size in sizes if size > 0)
+    # The raw events: which operation the profiler credits each one to depends on timing.
+    recorder: Any = profile.profiler
+    kind = "CPU" if jobs.DRY_RUN else "CUDA"
+    events = [event for event in recorder.kineto_results.events() if event.name() == "[memory]"]
+    allocated = sum(max(0, event.nbytes()) for event in events if event.device_type().name == kind)
     assert allocated, "the profiler saw no allocation"
     return {**result, "values": [allocated]}
 

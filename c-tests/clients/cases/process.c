@@ -43,7 +43,9 @@ CASE(process, fork_beside_a_launching_thread, "pages") {
     for (int round = 0; round < 12; round++) {
         pid_t child = fork();
         if (child == 0) {
-            REQUIRE(cuMemFree_v2(it.address) && cuMemsetD8_v2(it.address, 0, 4) && cuStreamDestroy_v2(gpu->side));
+            /* No inherited handle is used: the driver does not promise to survive that. */
+            size_t free, total;
+            REQUIRE(cuMemAlloc_v2(&it.address, PIECE) && cuMemGetInfo_v2(&free, &total));
             exit(0);
         }
         await_success(child);
