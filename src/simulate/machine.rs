@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::{Result, bail};
-use ulms_core::paging::{Operation, Pager, Ticket};
+use ulms_core::paging::{BATCH_BYTES, BATCH_OPERATIONS, Operation, Pager, Ticket};
 
 use super::link::Speeds;
 use super::mover::Mover;
@@ -17,9 +17,6 @@ const ISSUE: f64 = 8_000.0;
 const WAKE: f64 = 20_000.0;
 /// How many operations the host can be ahead of the GPU.
 const QUEUE_DEPTH: usize = 1000;
-/// The engine learns of completions in batches of this size.
-const BATCH_BYTES: u64 = 16 << 20;
-const BATCH_OPERATIONS: usize = 64;
 
 pub type Observer<'a> = &'a mut dyn FnMut(Event<'_>);
 

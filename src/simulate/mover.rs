@@ -6,7 +6,7 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use ulms_core::paging::{Move, MoveKind, Pager};
+use ulms_core::paging::{GRANTS_IN_A_BATCH, Move, MoveKind, OUTBOUND_BYTES, Pager};
 
 use super::Event;
 use super::link::{Direction, Link, Speeds};
@@ -20,9 +20,6 @@ const EITHER_WHILE_SENDING: f64 = 82_000.0;
 const COPY_CALL: f64 = 8_000.0;
 /// Launching a packing kernel, and asking whether it has ended.
 const KERNEL_CALLS: f64 = 12_000.0;
-/// As in the engine.
-const OUTBOUND_BYTES: u64 = 48 << 20;
-const GRANTS_IN_A_BATCH: usize = 8;
 
 /// The parts of the thread's turn. Each begins by telling the pager what has ended.
 #[derive(Clone, Copy)]

@@ -41,6 +41,16 @@ pub fn page_bytes_for(budget: u64) -> u64 {
     }
 }
 
+/// Operations are completed in batches. One closes once it has touched this much, so that it never
+/// keeps much memory from moving.
+pub const BATCH_BYTES: u64 = 16 << 20;
+/// A batch also closes at this length.
+pub const BATCH_OPERATIONS: usize = 64;
+/// What may be queued outbound, and so how long a mapping may wait for the copy engine: about 1 ms.
+pub const OUTBOUND_BYTES: u64 = 48 << 20;
+/// Mappings made in a row. More would leave both directions of the link unattended.
+pub const GRANTS_IN_A_BATCH: usize = 8;
+
 /// A page can leave only when a slot is free, so there must be some to spare.
 pub const LEAST_SPARE_SLOTS: usize = 2;
 

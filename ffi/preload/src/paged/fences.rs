@@ -5,16 +5,12 @@
 use std::collections::BTreeSet;
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::paging::Ticket;
+use ulms_core::paging::{BATCH_BYTES, BATCH_OPERATIONS, Ticket};
 
 use super::state::{Locked, State, lock};
 use super::worker;
 use crate::dispatch;
 use crate::driver::{Context, Event, EventPool, Result, Stream};
-
-/// A batch is closed at either limit, so that it never keeps much memory from moving.
-const BATCH_BYTES: u64 = 16 << 20;
-const BATCH_OPERATIONS: usize = 64;
 
 /// One queue of the GPU's work.
 #[derive(Clone, Copy, PartialEq, Eq)]

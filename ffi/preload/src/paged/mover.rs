@@ -8,16 +8,12 @@
 use std::collections::VecDeque;
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::paging::MoveKind;
+use ulms_core::paging::{GRANTS_IN_A_BATCH, MoveKind, OUTBOUND_BYTES};
 
 use super::moves::{Direction, Job};
 use super::packing::{Kernel, Step};
 use crate::driver::{Context, Event, Result, Stream};
 
-/// What may be queued outbound, and so how long a grant may wait: about a millisecond.
-const OUTBOUND_BYTES: u64 = 48 << 20;
-/// A longer batch would leave both directions of the link unattended.
-const GRANTS_IN_A_BATCH: usize = 8;
 /// Enough to keep the link busy between two of the program's kernels. Each takes room on the GPU.
 const SENDS_AT_ONCE: usize = 3;
 
