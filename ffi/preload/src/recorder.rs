@@ -181,14 +181,10 @@ impl Recorder {
     fn describe(&mut self, stream: Stream, work: &Work) -> Box<dyn FnOnce(u64) -> String + Send> {
         let stream = self.number_of(stream);
         self.busy_streams.insert(stream);
-        let (kind, name, mut addresses): (_, _, Vec<u64>) = match work {
-            Work::Launch(launch) => (
-                launch.kernel.kind,
-                &*launch.kernel.name,
-                launch.words.iter().map(|word| word.address).collect(),
-            ),
-            Work::Graph(graph) => (graph.kind, "graph", graph.nodes.all_addresses().collect()),
-            Work::Opaque => (0, "unknown", Vec::new()),
+        let mut addresses: Vec<u64> = match work {
+            Work::Launch(launch) => launch.words.iter().map(|word| word.address).collect(),
+            Work::Graph(graph) => graph.nodes.all_addresses().collect(),
+            Work::Opaque => Vec::new(),
             Work::Transfers(transfers) => {
                 let transfers: Vec<_> = transfers.iter().map(Copied::from).collect();
                 return Box::new(move |nanos| {
@@ -202,9 +198,12 @@ impl Recorder {
         };
         addresses.retain(|&address| is_allocated(address));
         let next = self.kernels.len() as u64;
-        let id = *self.kernels.entry(kind).or_insert(next);
+        let id = *self.kernels.entry(work.kind()).or_insert(next);
         if id == next {
-            self.push_record(Record::Name { id, text: name });
+            self.push_record(Record::Name {
+                id,
+                text: work.name(),
+            });
         }
         Box::new(move |nanos| {
             format!(
