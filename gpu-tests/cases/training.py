@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from typing import Any
 
 import torch
 
