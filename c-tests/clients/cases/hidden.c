@@ -302,7 +302,7 @@ CASE(hidden, pinned_table, "pages hidden") {
 }
 
 CASE(hidden, registered_table, "pages hidden") {
-    Operands *table = aligned_alloc(4096, 4096);
+    Operands *table = memset(aligned_alloc(4096, 4096), 0, 4096);
     CUdeviceptr address;
     begin();
     *table = entry;

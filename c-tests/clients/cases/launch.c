@@ -18,7 +18,7 @@ static void in_one_buffer(Operands *it, CUstream stream) {
 }
 
 static void in_a_struct(Operands *it, CUstream stream) {
-    struct { uint32_t tag; Operands operands; } packed = {1, *it};
+    struct { uint32_t tag, padding; Operands operands; } packed = {1, 0, *it};
     LAUNCH(kernel("mix_packed"), stream, &packed);
 }
 
