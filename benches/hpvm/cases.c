@@ -1,5 +1,5 @@
 /* One case of the HPVM benchmark, linked to whichever runtime is being measured. It prints the
-   median nanoseconds for one operation. `src/bin/hpvm.rs` runs it. */
+   median nanoseconds for one operation. `examples/hpvm.rs` runs it. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 //! The checks that the fuzzer drives. Each module has a `check(&[u8])` that panics on a fault, and
-//! a one-line binary of the same name in `src/bin/`.
+//! a one-line binary of the same name in `.targets/src/bin/`.
 
 pub mod arguments;
 pub mod block_map;

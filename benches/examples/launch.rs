@@ -1,6 +1,6 @@
 //! What ulms adds to a kernel launch, and to the start of CUDA. It needs a real GPU:
 //!
-//! `ulms run --gpu-memory 256MiB -- target/release/launch`
+//! `ulms run --gpu-memory 256MiB -- target/release/examples/launch`
 //!
 //! The same process launches through the hook and through the driver's own export, in turns.
 

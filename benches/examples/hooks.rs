@@ -1,6 +1,6 @@
 //! The `fromFramework*` hooks beside any other shared library with the same ABI.
 //!
-//! `cargo run --release -p ulms-benches --bin hooks -- BASELINE.so`
+//! `cargo run --release -p ulms-benches --example hooks -- BASELINE.so`
 //!
 //! Each measurement is a fresh process with no CUDA in it, so no kernel ever drains the queue.
 

@@ -1,6 +1,6 @@
 //! Page faults with the unified engine and with managed memory alone, on the simulated driver.
 //!
-//! `cargo run --release -p ulms-benches --bin unified -- TRACE...`
+//! `cargo run --release -p ulms-benches --example unified -- TRACE...`
 
 use std::error::Error;
 use std::process::Command;

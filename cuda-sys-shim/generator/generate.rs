@@ -58,7 +58,7 @@ fn cuda(include: &Path) -> Result<String, Box<dyn Error>> {
         // Declared by hand in `cuda.rs`.
         .blocklist_type("CUmemLocation_st.*")
         .parse_callbacks(Box::new(PlainData));
-    for line in include_str!("../cuda-items.txt").lines() {
+    for line in include_str!("cuda-items.txt").lines() {
         if !line.starts_with('#') {
             for pattern in line.split_whitespace() {
                 builder = builder.allowlist_item(format!("{pattern}(_ptsz|_ptds)?"));

@@ -1,6 +1,6 @@
 //! The HPVM runtime beside any other shared library with the same ABI.
 //!
-//! `cargo run --release -p ulms-benches --bin hpvm -- BASELINE.so [CASE...]`
+//! `cargo run --release -p ulms-benches --example hpvm -- BASELINE.so [CASE...]`
 //!
 //! Each measurement is a fresh process, so that neither runtime's threads disturb the other's.
 //! `ULMS_HPVM_LIBRARY` names a library to measure in place of this workspace's.

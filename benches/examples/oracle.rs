@@ -5,7 +5,7 @@
 //! page, starts each copy as early as it can, and pays nothing for mapping. Allocations of up to
 //! 2 MiB stay on the device, outside its budget.
 
-#[path = "../../../src/simulate/steps.rs"]
+#[path = "../../src/simulate/steps.rs"]
 mod steps;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
