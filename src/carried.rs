@@ -3,14 +3,16 @@
 //! The folder's name has a digest of its contents, so a file never changes under a running job.
 
 use std::env;
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::{ErrorKind, Write};
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{StatVfsMountFlags, statvfs};
+
+use crate::files::staged;
 
 include!(concat!(env!("OUT_DIR"), "/carried.rs"));
 
@@ -27,6 +29,9 @@ pub const SIMULATED_DRIVER: &str = "simulated";
 
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 const STICKY: u32 = 0o1000;
+const ROOT: u32 = 0;
+/// The owner of the system's folders, as seen from a rootless container.
+const UNMAPPED_USER: u32 = 65534;
 
 /// Writes out whatever is missing, and returns the absolute path of the file or folder `name`.
 pub fn path(name: &str) -> Result<PathBuf> {
@@ -92,10 +97,12 @@ fn private_folder(base: &Path) -> Result<PathBuf> {
         !statvfs(&base)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
         "it is mounted noexec"
     );
+    let trusted = [user, ROOT, UNMAPPED_USER, fs::metadata("/")?.uid()];
     for ancestor in base.ancestors() {
-        let mode = fs::metadata(ancestor)?.mode();
+        let found = fs::metadata(ancestor)?;
+        let is_closed = found.mode() & WRITABLE_BY_OTHERS == 0 || found.mode() & STICKY != 0;
         ensure!(
-            mode & WRITABLE_BY_OTHERS == 0 || mode & STICKY != 0,
+            is_closed && trusted.contains(&found.uid()),
             "others can write to {}",
             ancestor.display()
         );
@@ -119,11 +126,7 @@ fn write_once(path: &Path, bytes: &[u8]) -> Result<()> {
     }
     let folder = path.parent().context("it has no folder")?;
     make_folder(folder)?;
-    let mut file = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o644))
-        .tempfile_in(folder)?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
+    let file = staged(folder, bytes)?;
     // When ranks race, the first copy stays: on NFS, replacing it would break those that mapped it.
     let damaged = length.is_some();
     match if damaged {

@@ -12,7 +12,7 @@ use opencl3::device::{CL_DEVICE_TYPE_ALL, Device, get_all_devices};
 use serde_json::{Value, json};
 use ulms_settings::{Settings, Size, usable_host_memory};
 
-use crate::{carried, gpu};
+use crate::{carried, gpu, table};
 
 /// The first driver that tells the sizes of a kernel's arguments.
 const OLDEST_DRIVER: i32 = 12040;
@@ -99,22 +99,15 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         )?;
         return Ok(ExitCode::SUCCESS);
     }
-    for Finding {
-        topic,
-        text,
-        advice,
-        ..
-    } in &findings.0
-    {
-        writeln!(
-            out,
-            "{:8} {topic:15} {text}",
-            if advice.is_some() { "problem" } else { "ok" }
-        )?;
-        if let Some(advice) = advice {
-            writeln!(out, "{:24} {advice}", "")?;
-        }
-    }
+    let rows = findings.0.into_iter().map(|finding| match finding.advice {
+        None => ["ok".into(), finding.topic, finding.text],
+        Some(advice) => [
+            "problem".into(),
+            finding.topic,
+            finding.text + "\n" + advice,
+        ],
+    });
+    writeln!(out, "{}", table::plain(rows, 0).trim_fmt())?;
     writeln!(
         out,
         "\n{}",

@@ -3,12 +3,14 @@
 mod carried;
 mod demo;
 mod doctor;
+mod files;
 mod gpu;
 mod hpvm;
 mod path;
 mod report;
 mod run;
 mod simulate;
+mod table;
 mod top;
 
 use std::io::{ErrorKind, Write};

@@ -10,10 +10,10 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueHint;
-use rustix::fs::{Access, access};
 use ulms_settings::{Amount, Engine, Settings, anchor_path, expand_path, variable};
 
 use crate::carried;
+use crate::files::check_writable;
 
 /// Set for the program unless the user has set them.
 const FRAMEWORK_DEFAULTS: [(&str, &str); 3] = [
@@ -138,8 +138,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     }))
 }
 
-/// Makes `pattern` absolute, since the program may change directory, and checks it now rather
-/// than when a long job ends. No file is created or changed.
+/// Makes `pattern` absolute, since the program may change directory, and checks it.
 fn writable_pattern(pattern: &Path) -> Result<PathBuf> {
     let pattern = match pattern.is_absolute() {
         true => pattern.to_owned(),
@@ -148,19 +147,7 @@ fn writable_pattern(pattern: &Path) -> Result<PathBuf> {
             pattern,
         ),
     };
-    let file = expand_path(&pattern);
-    let check = || {
-        ensure!(
-            !file.is_dir() && !file.as_os_str().as_bytes().ends_with(b"/"),
-            "it names a folder"
-        );
-        match (access(&file, Access::WRITE_OK), file.parent()) {
-            (Err(rustix::io::Errno::NOENT), Some(folder)) => access(folder, Access::WRITE_OK)?,
-            (result, _) => result?,
-        }
-        Ok(())
-    };
-    check().with_context(|| format!("cannot write {}", file.display()))?;
+    check_writable(&expand_path(&pattern))?;
     Ok(pattern)
 }
 

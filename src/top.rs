@@ -2,16 +2,19 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
-use comfy_table::{CellAlignment, Table, presets};
+use comfy_table::ColumnConstraint;
 use console::{Term, truncate_str};
 use serde_json::Value;
 use ulms_settings::{Counters, Size};
+
+use crate::table;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const HEADINGS: [&str; 10] = [
@@ -26,6 +29,9 @@ const HEADINGS: [&str; 10] = [
     "LAUNCHES/S",
     "COMMAND",
 ];
+/// On a terminal narrower than this, two columns make room for the command.
+const WIDE: u16 = 120;
+const ONLY_WHEN_WIDE: [&str; 2] = ["BUDGET", "LAUNCHES/S"];
 
 /// Show your running jobs: their memory, traffic and stalls
 #[derive(clap::Args)]
@@ -60,14 +66,20 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         if !jobs.is_empty() {
             thread::sleep(REFRESH);
         }
-        writeln!(io::stdout(), "{}", table(&running_jobs()?, &jobs))?;
+        writeln!(io::stdout(), "{}", listing(&running_jobs()?, &jobs, WIDE))?;
         return Ok(ExitCode::SUCCESS);
     }
     let (terminal, mut earlier) = (Term::buffered_stdout(), Vec::new());
     loop {
+        let (height, width) = terminal.size();
+        // The headings, the count of the rest and the cursor take a line each.
+        let shown = jobs.len().min(usize::from(height).saturating_sub(3).max(1));
         terminal.clear_screen()?;
-        for line in table(&jobs, &earlier).lines() {
-            terminal.write_line(&truncate_str(line, terminal.size().1.into(), ""))?;
+        for line in listing(&jobs[..shown], &earlier, width).lines() {
+            terminal.write_line(&truncate_str(line, width.into(), ""))?;
+        }
+        if shown < jobs.len() {
+            terminal.write_line(&format!("and {} more", jobs.len() - shown))?;
         }
         terminal.flush()?;
         thread::sleep(REFRESH);
@@ -104,19 +116,18 @@ fn running_jobs() -> Result<Vec<Job>> {
 }
 
 /// Rates are since `earlier`.
-fn table(jobs: &[Job], earlier: &[Job]) -> String {
+fn listing(jobs: &[Job], earlier: &[Job], width: u16) -> String {
     if jobs.is_empty() {
         return "None of your processes is using CUDA under ulms.".into();
     }
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(HEADINGS);
-    table.add_rows(
-        jobs.iter()
-            .map(|job| job.row(earlier.iter().find(|old| old.pid == job.pid))),
-    );
-    for column in table.column_iter_mut().take(HEADINGS.len() - 1) {
-        column.set_cell_alignment(CellAlignment::Right);
-        column.set_padding((0, 1));
+    let rows = jobs
+        .iter()
+        .map(|job| job.row(earlier.iter().find(|old| old.pid == job.pid)));
+    let mut table = table::plain(rows, HEADINGS.len() - 1);
+    for (column, heading) in table.set_header(HEADINGS).column_iter_mut().zip(HEADINGS) {
+        if width < WIDE && ONLY_WHEN_WIDE.contains(&heading) {
+            column.set_constraint(ColumnConstraint::Hidden);
+        }
     }
     table.trim_fmt()
 }
@@ -161,8 +172,19 @@ impl Job {
                 |counters| &counters.launches,
                 |launches| launches.to_string(),
             ),
-            // A command line must not be able to steer the terminal.
-            self.command.join(" ").replace(char::is_control, " "),
+            self.short_command(),
         ]
+    }
+
+    /// Without the program's folder, which would often fill the column.
+    fn short_command(&self) -> String {
+        let mut words = self.command.clone();
+        if let Some(program) = words.first_mut()
+            && let Some(name) = Path::new(program).file_name()
+        {
+            *program = name.to_string_lossy().into_owned();
+        }
+        // A command line must not be able to steer the terminal.
+        words.join(" ").replace(char::is_control, " ")
     }
 }

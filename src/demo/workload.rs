@@ -1,5 +1,6 @@
 //! An ordinary CUDA program, shaped like training: each step goes up a chain of buffers and back.
 
+use std::io::{Write, stdout};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -24,7 +25,7 @@ fn one_step() -> impl Iterator<Item = (usize, usize)> {
 pub fn run(buffer_bytes: u64) -> Result<()> {
     gpu::count()?;
     let context = CudaContext::new(0)?;
-    println!("Device: {}", context.name()?);
+    writeln!(stdout(), "Device: {}", context.name()?)?;
     let stream = context.default_stream();
     let module = context.load_module(Ptx::from_src(include_str!("kernels.ptx")))?;
     let (fill, mix) = (
@@ -66,7 +67,7 @@ pub fn run(buffer_bytes: u64) -> Result<()> {
             }?;
         }
         stream.synchronize()?;
-        println!("Step {step}: {} ms", start.elapsed().as_millis());
+        writeln!(stdout(), "Step {step}: {} ms", start.elapsed().as_millis())?;
     }
 
     let results = buffers
@@ -82,10 +83,11 @@ pub fn run(buffer_bytes: u64) -> Result<()> {
             );
         }
     }
-    println!(
+    writeln!(
+        stdout(),
         "All {} words match the same computation on the CPU.",
         words * BUFFERS as u64
-    );
+    )?;
     Ok(())
 }
 

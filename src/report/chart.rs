@@ -4,7 +4,7 @@ use anyhow::Result;
 use plotters::prelude::*;
 use serde_json::{Value, json};
 
-const SIZE: (u32, u32) = (960, 230);
+const SIZE: (u32, u32) = (960, 200);
 /// Blue and orange, which most people with a colour deficiency can tell apart.
 const COLOURS: [RGBColor; 2] = [RGBColor(0x1f, 0x6f, 0xb2), RGBColor(0xe0, 0x7b, 0x00)];
 
@@ -37,6 +37,8 @@ impl Chart<'_> {
             (right.max(x), top.max(y))
         });
         let axis = |most: f64, slack: f64| 0.0..if most > 0.0 { most * slack } else { 1.0 };
+        // Ticks fall on short decimals, but their binary form is not quite that.
+        let label = |tick: &f64| (*tick as f32).to_string();
         let mut svg = String::new();
         {
             let area = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
@@ -44,7 +46,7 @@ impl Chart<'_> {
                 .margin(8)
                 .margin_right(20)
                 .x_label_area_size(40)
-                .y_label_area_size(64)
+                .y_label_area_size(70)
                 .build_cartesian_2d(axis(right, 1.01), axis(top, 1.08))?;
             chart
                 .configure_mesh()
@@ -53,6 +55,8 @@ impl Chart<'_> {
                 .axis_style(BLACK.mix(0.4))
                 .label_style(("sans-serif", 16))
                 .y_labels(6)
+                .x_label_formatter(&label)
+                .y_label_formatter(&label)
                 .x_desc(self.x_label)
                 .y_desc(self.y_label)
                 .draw()?;

@@ -1,25 +1,27 @@
 //! `ulms report`: one self-contained page on what paging would cost a recorded program.
 
+mod activity;
 mod chart;
+mod costs;
+mod detail;
 mod names;
 mod page;
 mod perfetto;
-mod profile;
 mod sweep;
 
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
 use ulms_settings::Size;
 
-use crate::simulate::{self, Event, Outcome, Speeds};
+use crate::files::{cannot_write, check_writable};
+use crate::simulate::{self, Speeds, Trace};
+use detail::Detail;
 use perfetto::Timeline;
-use profile::Profile;
 use sweep::Sweep;
 
 /// Write a page that shows what paging costs a recorded program, and suggests a budget
@@ -41,7 +43,7 @@ pub struct Arguments {
     /// The budget to show in detail [default: half of the program's peak]
     #[arg(long, value_name = "SIZE", value_parser = simulate::budget)]
     gpu_memory: Option<u64>,
-    /// Also write a timeline for the Perfetto viewer
+    /// Also write a timeline for the Perfetto viewer [default FILE: timeline.json]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "timeline.json")]
     perfetto: Option<PathBuf>,
     #[command(flatten)]
@@ -51,79 +53,34 @@ pub struct Arguments {
     json: bool,
 }
 
-/// Replays one trace again and again, counting operations on a progress bar.
-struct Replayer<'a> {
-    trace: &'a Path,
-    speeds: Speeds,
-    progress: ProgressBar,
-}
-
-impl Replayer<'_> {
-    fn replay(&self, budget: u64, mut observe: impl FnMut(&Event<'_>)) -> Result<Outcome> {
-        const OPERATIONS_PER_TICK: u64 = 256;
-        let mut operations = 0;
-        let outcomes = simulate::replay(self.trace, &[budget], self.speeds, &mut |event| {
-            if let Event::Operation { .. } = event {
-                if operations % OPERATIONS_PER_TICK == 0 {
-                    self.progress.inc(1);
-                }
-                operations += 1;
-            }
-            observe(&event);
-        })?;
-        outcomes
-            .into_iter()
-            .next()
-            .context("the simulation gave no result")
-    }
-}
-
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     check_files(&arguments)?;
-    let progress = ProgressBar::no_length().with_style(ProgressStyle::with_template(
-        "{spinner} {elapsed} {wide_bar} {percent}%",
-    )?);
-    let replayer = Replayer {
-        trace: &arguments.trace,
-        speeds: arguments.speeds,
-        progress,
-    };
-    let sweep = Sweep::new(&replayer, arguments.gpu_memory)?;
+    let trace = Trace::open(&arguments.trace, sweep::MOST_REPLAYS + 1)?;
+    let sweep = Sweep::new(&trace, arguments.speeds, arguments.gpu_memory)?;
+    let timeline = arguments.perfetto.as_deref();
+    let timeline = timeline.map(|path| Timeline::create(path, sweep.chosen().gpu_memory));
+    let detail = Detail::new(&trace, arguments.speeds, &sweep, timeline.transpose()?)?;
+    drop(trace);
 
-    let mut profile = Profile::new(sweep.chosen().total_seconds);
-    let mut timeline = arguments
-        .perfetto
-        .as_deref()
-        .map(Timeline::create)
-        .transpose()?;
-    replayer.replay(sweep.chosen().gpu_memory, |event| {
-        profile.add(event);
-        if let Some(timeline) = &mut timeline {
-            timeline.add(event, &profile.names);
-        }
-    })?;
-    timeline.map(Timeline::finish).transpose()?;
-    replayer.progress.finish_and_clear();
-
-    let html = page::render(&arguments.trace, arguments.speeds, &sweep, &profile)?;
+    let html = page::render(&arguments.trace, arguments.speeds, &sweep, &detail)?;
     fs::write(&arguments.output, html).with_context(|| cannot_write(&arguments.output))?;
-    if arguments.json {
-        writeln!(io::stdout(), "{:#}", sweep.to_json())?;
-    } else {
-        let (page, budget) = (
-            arguments.output.display(),
-            Size(sweep.suggested().gpu_memory),
-        );
-        writeln!(
-            io::stdout(),
-            "Wrote {page}. The suggested budget is {budget}."
-        )?;
-    }
+    let summary = match arguments.json {
+        true => format!("{:#}", sweep.to_json()),
+        false => summary(&arguments, &sweep),
+    };
+    writeln!(io::stdout(), "{summary}")?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
+fn summary(arguments: &Arguments, sweep: &Sweep) -> String {
+    let files = [&arguments.output].into_iter().chain(&arguments.perfetto);
+    let files = Vec::from_iter(files.map(|file| file.to_string_lossy())).join(" and ");
+    let share = match sweep.suggests_no_paging() {
+        true => "the whole peak: each smaller one is markedly slower".to_owned(),
+        false => format!("for a peak of {}", Size(sweep.peak)),
+    };
+    let budget = Size(sweep.suggested().gpu_memory);
+    format!("Wrote {files}. The suggested budget is {budget}, {share}.")
 }
 
 fn check_files(arguments: &Arguments) -> Result<()> {
@@ -137,6 +94,7 @@ fn check_files(arguments: &Arguments) -> Result<()> {
         let is_trace = fs::metadata(output)
             .is_ok_and(|file| (file.dev(), file.ino()) == (trace.dev(), trace.ino()));
         ensure!(!is_trace, "{} is the trace itself", output.display());
+        check_writable(output)?;
     }
     let page = std::path::absolute(&arguments.output)?;
     let timeline = arguments

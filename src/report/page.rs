@@ -1,46 +1,58 @@
 //! Fills in page.html. The template escapes every value but the charts, which hold no trace text.
 
-use std::cmp::Reverse;
 use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use ulms_settings::Size;
 
+use super::activity::{Activity, Bin};
 use super::chart::Chart;
-use super::profile::{Bin, Cost, Profile};
-use super::sweep::{ACCEPTABLE_SLOWDOWN, Sweep, typical_step};
+use super::costs::{Cost, ranked};
+use super::detail::Detail;
+use super::sweep::{ACCEPTABLE_SLOWDOWN, Sweep};
 use crate::simulate::{Outcome, Speeds};
 
 const ROWS: usize = 12;
 const GIB: f64 = (1u64 << 30) as f64;
 
-pub fn render(trace: &Path, speeds: Speeds, sweep: &Sweep, profile: &Profile) -> Result<String> {
-    let has_steps = sweep.chosen().step_seconds != [sweep.chosen().total_seconds];
-    let span = if has_steps {
-        "median step"
-    } else {
-        "whole trace"
+pub fn render(trace: &Path, speeds: Speeds, sweep: &Sweep, detail: &Detail) -> Result<String> {
+    let span = match sweep.median_step {
+        Some(_) => "median step",
+        None => "whole trace",
     };
+    let cost_row = |cost: &Cost| {
+        json!({
+            "name": detail.names.of(cost.last),
+            "count": cost.count,
+            "running": duration(cost.running as f64 / 1e9),
+            "stalled": duration(cost.stalled as f64 / 1e9),
+        })
+    };
+    let kernels = ranked(&detail.costs.by_work).map(|(_, cost)| cost_row(cost));
+    let blocks = ranked(&detail.costs.by_block).map(|(&(address, bytes), cost)| {
+        let mut row = cost_row(cost);
+        row["address"] = format!("{address:x}").into();
+        row["size"] = Size(bytes).to_string().into();
+        row
+    });
     let values = json!({
         "trace": trace.file_name().unwrap_or_default().to_string_lossy(),
-        "link_in": speeds.link_in,
-        "link_out": speeds.link_out,
+        "link_in": speeds.link_in.to_string(),
+        "link_out": speeds.link_out.to_string(),
         "span": span,
+        "steps": sweep.chosen().step_seconds.len(),
         "peak": Size(sweep.peak).to_string(),
         "acceptable": format!("{:.0}%", (ACCEPTABLE_SLOWDOWN - 1.0) * 100.0),
         "suggested": budget_row(sweep, sweep.suggested()),
+        "suggests_no_paging": sweep.suggests_no_paging(),
         "chosen": budget_row(sweep, sweep.chosen()),
         "budgets": Value::from_iter(sweep.outcomes.iter().map(|outcome| budget_row(sweep, outcome))),
-        "budget_chart": budget_chart(sweep, span).render()?,
-        "time_charts": time_charts(profile).iter().map(Chart::render).collect::<Result<Value>>()?,
-        "kernels": costliest(profile.by_work.iter().map(|(&work, &cost)| {
-            (work, cost, json!({"name": profile.names.of(work)}))
-        })),
-        "blocks": costliest(profile.by_block.iter().map(|(&block @ (address, bytes), &(cost, work))| {
-            let (address, size) = (format!("{address:x}"), Size(bytes).to_string());
-            (block, cost, json!({"address": address, "size": size, "name": profile.names.of(work)}))
-        })),
+        "budget_chart": budget_chart(sweep, span)?,
+        "run_charts": time_charts(&detail.run)?,
+        "step_charts": detail.median_step.as_ref().map(time_charts).transpose()?,
+        "kernels": Value::from_iter(kernels.take(ROWS)),
+        "blocks": Value::from_iter(blocks.take(ROWS)),
     });
     Ok(minijinja::Environment::new().render_named_str(
         "page.html",
@@ -49,19 +61,25 @@ pub fn render(trace: &Path, speeds: Speeds, sweep: &Sweep, profile: &Profile) ->
     )?)
 }
 
-fn duration(seconds: f64) -> String {
+/// The unit that suits a time, and how many of it make a second.
+fn time_unit(seconds: f64) -> (&'static str, f64) {
     match seconds {
-        ..1e-4 if seconds > 0.0 => format!("{:.1} µs", seconds * 1e6),
-        ..10.0 => format!("{:.1} ms", seconds * 1e3),
-        _ => format!("{seconds:.1} s"),
+        ..1e-4 if seconds > 0.0 => ("µs", 1e6),
+        ..10.0 => ("ms", 1e3),
+        _ => ("s", 1.0),
     }
+}
+
+fn duration(seconds: f64) -> String {
+    let (unit, per_second) = time_unit(seconds);
+    format!("{:.1} {unit}", seconds * per_second)
 }
 
 fn budget_row(sweep: &Sweep, outcome: &Outcome) -> Value {
     json!({
         "budget": Size(outcome.gpu_memory).to_string(),
         "suggested": outcome.gpu_memory == sweep.suggested().gpu_memory,
-        "time": duration(typical_step(outcome)),
+        "time": duration(outcome.median_step_seconds()),
         "slowdown": format!("{:.2}", sweep.slowdown(outcome)),
         "stalled": format!("{:.0}%", 100.0 * outcome.stall_seconds / outcome.total_seconds),
         "inward": Size(outcome.bytes_in).to_string(),
@@ -70,57 +88,58 @@ fn budget_row(sweep: &Sweep, outcome: &Outcome) -> Value {
     })
 }
 
-/// The rows that stalled longest, then those that ran longest. The key settles ties.
-fn costliest<Key: Ord + Copy>(rows: impl Iterator<Item = (Key, Cost, Value)>) -> Value {
-    let mut rows = Vec::from_iter(rows);
-    rows.sort_unstable_by_key(|&(key, cost, _)| (Reverse((cost.stalled, cost.running)), key));
-    let with_cost = |(_, cost, mut row): (Key, Cost, Value)| {
-        row["count"] = cost.count.into();
-        row["running"] = duration(cost.running as f64 / 1e9).into();
-        row["stalled"] = duration(cost.stalled as f64 / 1e9).into();
-        row
+fn budget_chart(sweep: &Sweep, span: &str) -> Result<Value> {
+    let (unit, per_second) = time_unit(sweep.outcomes[0].median_step_seconds());
+    let point = |outcome: &Outcome| {
+        let time = outcome.median_step_seconds() * per_second;
+        (outcome.gpu_memory as f64 / GIB, time)
     };
-    rows.into_iter().take(ROWS).map(with_cost).collect()
-}
-
-fn budget_chart<'a>(sweep: &Sweep, span: &'a str) -> Chart<'a> {
-    let point = |outcome: &Outcome| (outcome.gpu_memory as f64 / GIB, typical_step(outcome) * 1e3);
-    Chart {
+    let chart = Chart {
         x_label: "budget, GiB",
-        y_label: "ms",
+        y_label: unit,
         lines: vec![(span, sweep.outcomes.iter().map(point).collect())],
         mark: Some(("suggested budget", point(sweep.suggested()))),
-    }
+    };
+    chart.render()
 }
 
-fn time_charts(profile: &Profile) -> [Chart<'static>; 3] {
-    let chart = |y_label, lines: [_; 2]| Chart {
-        x_label: "seconds",
-        y_label,
-        lines: lines.into(),
-        mark: None,
+fn time_charts(activity: &Activity) -> Result<Value> {
+    let (unit, per_second) = time_unit(activity.seconds());
+    let bin_time = activity.seconds() * per_second / activity.bins.len() as f64;
+    let times = || (0..).map(|index| f64::from(index) * bin_time);
+    let memory = |side: usize| {
+        let levels = activity.memory().map(|bytes| bytes[side] as f64 / GIB);
+        times().zip(levels).collect()
     };
-    let memory =
-        |side: usize| profile.over_time(profile.memory().map(|bytes| bytes[side] as f64 / GIB));
-    let line = |value: fn(&Bin) -> f64| profile.over_time(profile.bins.iter().map(value));
-    [
-        chart(
+    let line = |value: fn(&Bin) -> f64| times().zip(activity.bins.iter().map(value)).collect();
+    let charts = [
+        (
             "GiB",
             [("device memory", memory(0)), ("host memory", memory(1))],
         ),
-        chart(
+        (
             "% of the time",
             [
                 ("kernels running", line(|bin| 100.0 * bin.running)),
                 ("waiting for pages", line(|bin| 100.0 * bin.stalled)),
             ],
         ),
-        chart(
+        (
             "GB/s",
             [
                 ("copies in", line(|bin| bin.inward)),
                 ("copies out", line(|bin| bin.outward)),
             ],
         ),
-    ]
+    ];
+    let render = |(y_label, lines): (_, [_; 2])| {
+        let chart = Chart {
+            x_label: unit,
+            y_label,
+            lines: lines.into(),
+            mark: None,
+        };
+        chart.render()
+    };
+    charts.into_iter().map(render).collect()
 }

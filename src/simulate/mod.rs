@@ -9,20 +9,19 @@ mod mover;
 mod packing;
 mod program;
 mod reader;
+mod replay;
 mod steps;
 
 use std::io::{self, Write};
-use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use ulms_core::trace::Record;
+use anyhow::Result;
 use ulms_settings::{Amount, Size};
 
+use crate::table;
 pub use link::{Direction, Speeds};
-use program::Program;
-use steps::Survey;
+pub use replay::Trace;
 
 /// Predict from a trace what each memory budget would cost, with no GPU
 #[derive(clap::Args)]
@@ -42,13 +41,12 @@ pub struct Arguments {
 
 /// Parses a budget for a trace.
 pub fn budget(text: &str) -> Result<u64, String> {
-    let amount: Amount = text.parse()?;
-    if amount.of(0) == 0 {
-        return Err(
-            "a trace has no card to take a percentage of: give a size, such as 9GiB".into(),
-        );
+    match text.parse()? {
+        Amount::Bytes(bytes) => Ok(bytes),
+        Amount::Percent(_) => {
+            Err("a trace has no card to take a percentage of: give a size, such as 9GiB".into())
+        }
     }
-    Ok(amount.of(0))
 }
 
 /// Something that happened in a simulation. Times are nanoseconds from its start.
@@ -113,64 +111,26 @@ pub struct Outcome {
     pub peak_host_bytes: u64,
 }
 
-/// Simulates the budgets side by side. `observe` gets the events of all of them.
-pub fn replay(
-    trace: &Path,
-    budgets: &[u64],
-    speeds: Speeds,
-    observe: &mut dyn FnMut(Event<'_>),
-) -> Result<Vec<Outcome>> {
-    let failure = || format!("cannot simulate {}", trace.display());
-    let mut survey = Survey::default();
-    // A pipe can be read only once.
-    if trace.is_file() {
-        reader::read(trace, |record| Ok(survey.note(record))).with_context(failure)?;
+impl Outcome {
+    /// The index of the median step.
+    pub fn median_step(&self) -> usize {
+        let seconds = &self.step_seconds;
+        let mut steps = Vec::from_iter(0..seconds.len());
+        steps.sort_by(|&one, &other| seconds[one].total_cmp(&seconds[other]));
+        steps[(steps.len() - 1) / 2]
     }
-    let mut marker = survey.finish();
-    let mut programs: Vec<_> = budgets
-        .iter()
-        .map(|&budget| Program::new(budget, speeds))
-        .collect();
 
-    let mut apply = |record: Record<'_>| {
-        if let Record::Name { id, text } = record {
-            observe(Event::Name { kernel: id, text });
-        }
-        programs
-            .iter_mut()
-            .try_for_each(|program| program.apply(record, observe))
-    };
-    if marker.is_some() {
-        apply(Record::Step)?;
+    /// The time of the median step, or of the whole trace if it has none.
+    pub fn median_step_seconds(&self) -> f64 {
+        self.step_seconds[self.median_step()]
     }
-    let cut = reader::read(trace, |record| {
-        apply(record)?;
-        if marker
-            .as_mut()
-            .is_some_and(|marker| marker.ends_step(record))
-        {
-            apply(Record::Step)?;
-        }
-        Ok(ControlFlow::Continue(()))
-    });
-    if let Some(line) = cut.with_context(failure)? {
-        // A report replays its trace many times.
-        static WARNING: std::sync::Once = std::sync::Once::new();
-        WARNING.call_once(|| {
-            eprintln!("ulms: the trace is cut short in line {line}; using what comes before")
-        });
-    }
-    Ok(programs.into_iter().map(Program::finish).collect())
 }
 
 /// Runs the command.
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let outcomes = replay(
-        &arguments.trace,
-        &arguments.gpu_memory,
-        arguments.speeds,
-        &mut |_| {},
-    )?;
+    let trace = Trace::open(&arguments.trace, 1)?;
+    let outcomes = trace.replay(&arguments.gpu_memory, arguments.speeds, &mut |_| {})?;
+    drop(trace);
     let print = if arguments.json {
         print_json
     } else {
@@ -197,13 +157,7 @@ fn print_json(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn print_table(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
-    let mut row = |cells: [&str; 7]| {
-        cells
-            .iter()
-            .try_for_each(|cell| write!(out, "{cell:>13}"))?;
-        writeln!(out)
-    };
-    row([
+    let headings = [
         "GPU memory",
         "median step",
         "total",
@@ -211,19 +165,18 @@ fn print_table(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
         "copied in",
         "copied out",
         "host memory",
-    ])?;
-    for outcome in outcomes {
-        let mut steps = outcome.step_seconds.clone();
-        steps.sort_by(f64::total_cmp);
-        row([
-            &Size(outcome.gpu_memory).to_string(),
-            &format!("{:.1} ms", steps[(steps.len() - 1) / 2] * 1e3),
-            &format!("{:.3} s", outcome.total_seconds),
-            &format!("{:.3} s", outcome.stall_seconds),
-            &Size(outcome.bytes_in).to_string(),
-            &Size(outcome.bytes_out).to_string(),
-            &Size(outcome.peak_host_bytes).to_string(),
-        ])?;
-    }
-    Ok(())
+    ];
+    let rows = outcomes.iter().map(|outcome| {
+        [
+            Size(outcome.gpu_memory).to_string(),
+            format!("{:.1} ms", outcome.median_step_seconds() * 1e3),
+            format!("{:.3} s", outcome.total_seconds),
+            format!("{:.3} s", outcome.stall_seconds),
+            Size(outcome.bytes_in).to_string(),
+            Size(outcome.bytes_out).to_string(),
+            Size(outcome.peak_host_bytes).to_string(),
+        ]
+    });
+    let mut table = table::plain(rows, headings.len());
+    writeln!(out, "{}", table.set_header(headings).trim_fmt())
 }

@@ -1,9 +1,7 @@
 //! Reads a trace file one record at a time.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::ops::ControlFlow;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -16,12 +14,12 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// Visits each record. A trace that was cut short is read up to the cut, whose line is returned.
 pub fn read(
-    path: &Path,
+    file: impl Read,
     mut visit: impl FnMut(Record<'_>) -> Result<ControlFlow<()>>,
 ) -> Result<Option<u64>> {
-    let mut file = BufReader::new(File::open(path)?);
+    let mut file = BufReader::with_capacity(1 << 16, file);
     let is_gzip = file.fill_buf()?.starts_with(&GZIP_MAGIC);
-    let bytes: Box<dyn Read> = if is_gzip {
+    let bytes: Box<dyn Read + '_> = if is_gzip {
         Box::new(MultiGzDecoder::new(file))
     } else {
         Box::new(file)

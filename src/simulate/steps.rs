@@ -116,6 +116,7 @@ impl Survey {
 }
 
 /// Recognises the last launch of each step, when shown the same records again.
+#[derive(Clone)]
 pub struct Marker {
     pair: Meetings,
     launches: u64,

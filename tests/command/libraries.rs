@@ -1,7 +1,7 @@
 //! Writing out the libraries that the command carries.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -91,6 +91,17 @@ fn a_folder_that_others_could_change_is_passed_over() {
     fs::rename(&own, &moved).unwrap();
     symlink(moved, own).unwrap();
     assert!(!is_used());
+}
+
+#[test]
+fn a_folder_inside_another_users_is_passed_over() {
+    let (outer, home) = (private_folder(), private_folder());
+    let cache = outer.path().canonicalize().unwrap().join("cache");
+    assert!(preload_with_cache(&cache, &home).starts_with(&cache));
+    // Only root can give a folder away.
+    if chown(&outer, Some(54321), None).is_ok() {
+        assert!(!preload_with_cache(&cache, &home).starts_with(&cache));
+    }
 }
 
 #[test]

@@ -21,6 +21,17 @@ fn ulms(arguments: &[&str]) -> Command {
     command
 }
 
+/// A shell line on a pseudo-terminal of 80 columns, with the command in `$ULMS`.
+fn on_terminal(line: &str) -> Command {
+    let mut command = Command::new("script");
+    let line = format!("stty cols 80 rows 200; {line}");
+    command
+        .args(["--quiet", "--return", "--command", &line, "/dev/null"])
+        .envs([("ULMS", ULMS), ("TERM", "xterm"), ("SHELL", "/bin/sh")])
+        .env_remove("NO_COLOR");
+    command
+}
+
 /// Standard output, without its last line end.
 #[track_caller]
 fn succeed(command: &mut Command) -> String {

@@ -1,12 +1,13 @@
 //! `ulms report`.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 use std::fs;
 use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{json, refuse, succeed, ulms};
+use crate::{json, on_terminal, refuse, succeed, ulms};
 
 const MARKUP: &str =
     "</code><script>document.title = \"changed\"</script><img src=x> & {{ 7 * 7 }}";
@@ -77,6 +78,31 @@ fn names_are_demangled_and_stay_text() {
     };
     assert_eq!((named(MARKUP), named("step")), (64, 5));
     assert!(named("in") > 0 && named("out") > 0 && named("stall") > 0);
+
+    // Perfetto drops or nests a slice that begins inside another, and some versions round down.
+    let mut ends = HashMap::new();
+    for event in timeline["traceEvents"].as_array().unwrap() {
+        let nanoseconds = |key| event[key].as_f64().map(|time| (time * 1e3) as u64);
+        if let (Some(start), Some(duration)) = (nanoseconds("ts"), nanoseconds("dur")) {
+            let previous_end = ends.insert(event["tid"].as_u64(), start + duration);
+            assert!(previous_end <= Some(start), "{event}");
+        }
+    }
+}
+
+#[test]
+fn only_a_terminal_gets_a_progress_bar() {
+    let folder = recorded(100_000);
+    for arguments in [
+        &["report", "job.trace"][..],
+        &["simulate", "job.trace", "--gpu-memory", "512M"],
+    ] {
+        let piped = ulms(arguments).current_dir(&folder).output().unwrap();
+        assert!(piped.status.success() && piped.stderr.is_empty());
+        let line = format!("\"$ULMS\" {}", arguments.join(" "));
+        let shown = succeed(on_terminal(&line).current_dir(&folder));
+        assert!(shown.contains('░'), "{shown}");
+    }
 }
 
 #[test]
@@ -97,9 +123,10 @@ fn bad_files_are_refused_and_the_trace_is_kept() {
         "different files",
     );
     refuse(
-        &mut report(&folder, &["-o", "missing/report.html"]),
+        &mut report(&folder, &["-o", "missing/report.html", "--perfetto"]),
         "missing/report.html",
     );
+    assert!(!folder.path().join("timeline.json").exists());
     assert_eq!(fs::read(&trace).unwrap(), before);
     fs::write(&trace, "ulms-trace 1\n").unwrap();
     refuse(&mut report(&folder, &[]), "no GPU work");
@@ -146,5 +173,5 @@ fn a_browser_shows_the_page() {
                 .replace('>', "&gt;")
         )
     );
-    assert_eq!(document.matches("<svg").count(), 4);
+    assert_eq!(document.matches("<svg").count(), 7);
 }

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use crate::{ULMS, json, simulated_driver, succeed, ulms};
+use crate::{ULMS, json, on_terminal, simulated_driver, succeed, ulms};
 
 /// The demo's workload as a user's program, three times over its budget.
 fn paged_job(options: &[&str]) -> Command {
@@ -17,12 +17,27 @@ fn paged_job(options: &[&str]) -> Command {
 }
 
 #[test]
-fn the_demo_pages_whatever_engine_the_environment_names() {
-    let printed = succeed(ulms(&["demo", "--simulated"]).env("ULMS_ENGINE", "unified"));
+fn the_demo_pages_whatever_engine_and_rank_the_environment_names() {
+    let variables = [
+        ("ULMS_ENGINE", "unified"),
+        ("RANK", "1"),
+        ("WORLD_SIZE", "2"),
+    ];
+    let printed = succeed(ulms(&["demo", "--simulated"]).envs(variables));
     assert!(
         printed.starts_with("Using the simulated CUDA driver")
             && printed.ends_with("The demo passed."),
         "{printed}"
+    );
+}
+
+#[test]
+fn the_demo_ends_quietly_when_its_reader_leaves() {
+    let line = "\"$ULMS\" demo --simulated | head -n 2";
+    let shown = succeed(&mut on_terminal(line));
+    assert!(
+        shown.contains("Working on") && !shown.contains("fail") && !shown.contains("pipe"),
+        "{shown}"
     );
 }
 
@@ -85,6 +100,9 @@ fn top_shows_a_job_while_it_lives() {
         thread::sleep(Duration::from_millis(100));
     }
     let (seen, table) = (listed(), succeed(&mut ulms(&["top"])));
+    let live = succeed(&mut on_terminal(
+        "timeout --foreground 3 \"$ULMS\" top; true",
+    ));
     job.kill().unwrap();
     job.wait().unwrap();
     assert_eq!(seen.unwrap()["budget_bytes"], 64 << 20);
@@ -96,6 +114,7 @@ fn top_shows_a_job_while_it_lives() {
         row.contains("64.0 MiB") && row.ends_with("--workload 4194304"),
         "{table}"
     );
+    assert!(live.contains("ulms demo"), "{live}");
     assert_eq!(listed(), None);
 }
 

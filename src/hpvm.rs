@@ -1,19 +1,15 @@
 //! `ulms hpvm`: puts this runtime into an HPVM compiler that is already built, and takes it out.
 
-mod demo;
-
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use tempfile::NamedTempFile;
 
 use crate::carried;
-pub use demo::demo;
+use crate::files::staged;
 
 /// HPVM's passes have this path compiled into them.
 const FOLDER: &str = "tools/hpvm/projects/hpvm-rt";
@@ -22,7 +18,7 @@ const ORIGINAL: &str = "hpvm-rt.bc.original";
 const LIBRARY: &str = "libulms_hpvm.so";
 
 /// LLVM reads a module as text or as bitcode, whatever its name.
-const MODULE_TEXT: &str = include_str!("../../ffi/include/hpvm-rt.ll");
+const MODULE_TEXT: &str = include_str!("../ffi/include/hpvm-rt.ll");
 const SIGNATURE: &[u8] = b"; The ulms HPVM runtime";
 
 /// Make an HPVM compiler link programs to this runtime, or undo that
@@ -80,8 +76,8 @@ fn is_original(module: &Path) -> Result<bool> {
 /// everyone who can use the compiler can read it there.
 fn install(folder: &Path) -> Result<String> {
     let [module, original, library] = [MODULE, ORIGINAL, LIBRARY].map(|name| folder.join(name));
-    let new_library = unfinished(folder, &fs::read(carried::path(carried::HPVM)?)?)?;
-    let new_module = unfinished(folder, module_for(&library).as_bytes())?;
+    let new_library = staged(folder, &fs::read(carried::path(carried::HPVM)?)?)?;
+    let new_module = staged(folder, module_for(&library).as_bytes())?;
     new_library.persist(&library)?;
     if is_original(&module)? {
         fs::rename(&module, &original)?;
@@ -105,19 +101,6 @@ fn uninstall(folder: &Path) -> Result<String> {
         module.display(),
         library.display()
     ))
-}
-
-/// A file to rename into place, so that no running program or compiler sees half of it.
-fn unfinished(folder: &Path, bytes: &[u8]) -> Result<NamedTempFile> {
-    let write = || -> std::io::Result<_> {
-        let mut file = NamedTempFile::new_in(folder)?;
-        file.as_file()
-            .set_permissions(Permissions::from_mode(0o644))?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        Ok(file)
-    };
-    write().with_context(|| format!("cannot write in {}", folder.display()))
 }
 
 fn module_for(library: &Path) -> String {

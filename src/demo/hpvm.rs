@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{Write, stdout};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,7 +11,7 @@ use crate::carried;
 const PROGRAM: &str = include_str!("../../examples/hpvm/edge_detection.c");
 const KERNELS: &str = include_str!("../../examples/hpvm/edge_detection.cl");
 
-pub fn demo() -> Result<ExitCode> {
+pub fn run() -> Result<()> {
     let library = carried::path(carried::HPVM)?;
     // Beside the library, because that folder is known to allow programs to run.
     let folder = tempfile::tempdir_in(library.with_file_name(""))?;
@@ -51,5 +51,5 @@ pub fn demo() -> Result<ExitCode> {
         "the demo failed ({}). It needs an OpenCL driver: your GPU's, or PoCL (Debian: pocl-opencl-icd)",
         output.status
     );
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
