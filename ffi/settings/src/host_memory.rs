@@ -3,9 +3,6 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
-/// The default limit leaves the program this share of the usable memory, for its own growth.
-const HEADROOM_DIVISOR: u64 = 5;
-
 /// Where launchers say how many ranks share this machine: torchrun, Open MPI, MPICH and Intel
 /// MPI, MVAPICH, Slurm. The innermost launcher comes first.
 const RANK_VARIABLES: [&str; 5] = [
@@ -48,13 +45,6 @@ const CONTROLLERS: [Controller; 2] = [
 /// the room in each cgroup that holds the process.
 pub fn usable_host_memory() -> u64 {
     usable_under(Path::new("/"))
-}
-
-/// This process's host limit when the user sets none: four fifths of [`usable_host_memory`],
-/// divided between the [`local_ranks`].
-pub fn default_host_limit() -> u64 {
-    let usable = usable_host_memory();
-    (usable - usable / HEADROOM_DIVISOR) / local_ranks()
 }
 
 /// How many ranks of this job run on this machine. At least 1.

@@ -12,6 +12,6 @@ mod settings;
 
 pub use amount::{Amount, Size};
 pub use counters::Counters;
-pub use host_memory::{default_host_limit, local_ranks, usable_host_memory};
+pub use host_memory::usable_host_memory;
 pub use output_path::{anchor_path, expand_path};
 pub use settings::{Analysis, Engine, LogLevel, Packing, Problem, Settings, variable};

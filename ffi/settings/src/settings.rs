@@ -6,7 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::{Amount, default_host_limit, local_ranks, usable_host_memory};
+use crate::Amount;
+use crate::host_memory::{local_ranks, usable_host_memory};
 
 /// The names of the variables.
 pub mod variable {
@@ -29,6 +30,9 @@ pub mod variable {
     /// Sets [`trace`](crate::Settings::trace).
     pub const TRACE: &str = "ULMS_TRACE";
 }
+
+/// The rest is left for the program's own growth.
+const DEFAULT_HOST_MEMORY: Amount = Amount::Percent(80.0);
 
 /// Where an analysis is recorded if the user names no trace.
 const ANALYSIS_TRACE: &str = "ulms-%p.trace";
@@ -196,9 +200,8 @@ impl Settings {
     /// The host memory that this process may page to: its even share, among the local ranks, of
     /// [`Self::host_memory`] or of the default. A percentage is of [`usable_host_memory`].
     pub fn host_limit(&self) -> u64 {
-        self.host_memory.map_or_else(default_host_limit, |amount| {
-            amount.of(usable_host_memory()) / local_ranks()
-        })
+        let amount = self.host_memory.unwrap_or(DEFAULT_HOST_MEMORY);
+        amount.of(usable_host_memory()) / local_ranks()
     }
 }
 
