@@ -40,6 +40,8 @@ static IS_HOLLOW: AtomicBool = AtomicBool::new(false);
 pub struct Mode {
     phase: Phase,
     times_begun: u32,
+    /// Threads that are finishing the start. They let go of the lock, and paging must not end then.
+    finishers: usize,
     quiet_operations: u64,
     tidy_at: Option<Instant>,
 }
@@ -212,7 +214,8 @@ impl State {
                     .values()
                     .all(|backing| backing.mapped != Mapped::Slot)
         };
-        if !matches!(self.mode.phase, Phase::Paging) || !self.devices.values().all(is_ready) {
+        if self.mode.is_fitting() || self.mode.finishers > 0 || !self.devices.values().all(is_ready)
+        {
             return;
         }
         if !self
@@ -250,7 +253,9 @@ impl State {
         }
         self.fences.abandon();
         self.tables = Tables::default();
-        self.mode.phase = Phase::Fitting;
+        if let Phase::Starting(start) = std::mem::take(&mut self.mode.phase) {
+            (start.barrier.into_iter().flatten()).for_each(|(_, event)| event.destroy());
+        }
         self.mode.tidy_soon();
         log!(Info, "the job fits again; paging has stopped");
     }
@@ -325,6 +330,13 @@ impl Locked {
     /// Lets the pages from before paging move, if the work of that time has finished. Until this
     /// returns true nobody knows which memory holds addresses.
     pub fn finish_starting(&mut self) -> bool {
+        self.mode.finishers += 1;
+        let has_finished = self.try_to_finish_starting();
+        self.mode.finishers -= 1;
+        has_finished
+    }
+
+    fn try_to_finish_starting(&mut self) -> bool {
         let Phase::Starting(start) = &mut self.mode.phase else {
             return true;
         };
