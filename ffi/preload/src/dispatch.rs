@@ -53,12 +53,14 @@ fn submit_work(
     call: &dyn Fn() -> CUresult,
     work: &Work,
 ) -> CUresult {
-    if is_any_capturing() && stream.is_capturing() {
+    match (is_captured(stream), work) {
+        (Ok(false), _) => {}
         // Nothing runs now, and the graph is read when it is instantiated.
-        return match work {
-            Work::Transfers(transfers) if pass.is_tracked() => paged::while_mapped(transfers, call),
-            _ => call(),
-        };
+        (Ok(true), Work::Transfers(transfers)) if pass.is_tracked() => {
+            return paged::while_mapped(transfers, call);
+        }
+        (Ok(true), _) => return call(),
+        (Err(error), _) => return error,
     }
     let recorded = || recorder::time(stream, work, call);
     if pass.is_tracked() {
@@ -108,6 +110,12 @@ impl Drop for Halt {
 
 pub fn is_any_capturing() -> bool {
     CAPTURES.load(SeqCst) > 0
+}
+
+/// Whether work for `stream` goes into a graph.
+#[inline]
+pub fn is_captured(stream: Stream) -> Result<bool> {
+    Ok(is_any_capturing() && stream.is_capturing()?)
 }
 
 /// Call before the driver begins a capture.

@@ -17,6 +17,12 @@ pub fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
+/// Makes a call a few times if need be. For one whose failure nobody else could make good.
+pub fn insist<T>(call: impl Fn() -> Result<T>) -> Result<T> {
+    const ATTEMPTS: usize = 4;
+    (1..ATTEMPTS).fold(call(), |outcome, _| outcome.or_else(|_| call()))
+}
+
 macro_rules! handle {
     ($(#[$doc:meta])* $name:ident($raw:ty)) => {
         $(#[$doc])*
@@ -91,11 +97,7 @@ impl Context {
     /// Whether the work before one of this context's events is over. An error means a broken context,
     /// which runs nothing more.
     pub fn has_reached(self, event: Event) -> Result<bool> {
-        const QUERIES_TO_TRY: usize = 4;
-        let query = || self.within(|| event.has_passed());
-        (1..QUERIES_TO_TRY)
-            .fold(query(), |answer, _| answer.or_else(|_| query()))
-            .or_else(|_| event.wait().map(|()| true))
+        insist(|| self.within(|| event.has_passed())).or_else(|_| event.wait().map(|()| true))
     }
 
     /// A stream that neither waits for the legacy stream nor holds it up.
@@ -129,12 +131,12 @@ impl Stream {
         output(|context| unsafe { cuStreamGetCtx(self.0, context) }).map(Context)
     }
 
-    /// A stream that cannot be asked counts as capturing, since nothing can run on it either.
-    pub fn is_capturing(self) -> bool {
+    /// The legacy stream counts as capturing while it would wait for a capture: nothing can run on it.
+    pub fn is_capturing(self) -> Result<bool> {
         // SAFETY: `output` supplies the only pointer.
         match output(|status| unsafe { cuStreamIsCapturing(self.0, status) }) {
-            Ok(status) => status != CU_STREAM_CAPTURE_STATUS_NONE,
-            Err(error) => error == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+            Err(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+            status => Ok(status? != CU_STREAM_CAPTURE_STATUS_NONE),
         }
     }
 

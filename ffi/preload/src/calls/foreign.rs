@@ -1,22 +1,25 @@
 //! Memory that stays with the driver, but that kernels can read addresses from.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
 use crate::driver::{Context, Result};
 use crate::interpose::{Call, Real};
 use crate::paged::{self, Foreign};
 use crate::work::span;
 
-pub fn note(address: u64, bytes: usize, kind: Foreign) -> Result {
-    paged::add_foreign(span(address, bytes), kind, Context::current()?);
+/// The context is asked for first, so that nothing can fail once the driver has given the memory.
+fn acquire(call: &Call<impl Real>, kind: Foreign, range: impl FnOnce() -> Range<u64>) -> Result {
+    let context = Context::current()?;
+    call.forward()?;
+    paged::add_foreign(range(), kind, context);
     Ok(())
 }
 
 /// Passed on as it came: the host can write it at any time, so it is opaque to us.
 pub unsafe fn allocate_managed(call: &Call<impl Real>, address: *mut u64, bytes: usize) -> Result {
-    call.forward()?;
-    // SAFETY: the driver has just written it.
-    note(unsafe { *address }, bytes, Foreign::Opaque)
+    // SAFETY: the driver has written it by then.
+    acquire(call, Foreign::Opaque, || span(unsafe { *address }, bytes))
 }
 
 pub unsafe fn allocate_pinned(
@@ -24,14 +27,13 @@ pub unsafe fn allocate_pinned(
     address: *mut *mut c_void,
     bytes: usize,
 ) -> Result {
-    call.forward()?;
-    // SAFETY: the driver has just written it.
-    note(unsafe { *address } as u64, bytes, Foreign::Host)
+    // SAFETY: the driver has written it by then.
+    let range = || span(unsafe { *address } as u64, bytes);
+    acquire(call, Foreign::Host, range)
 }
 
 pub fn register_pinned(call: &Call<impl Real>, address: *mut c_void, bytes: usize) -> Result {
-    call.forward()?;
-    note(address as u64, bytes, Foreign::Host)
+    acquire(call, Foreign::Host, || span(address as u64, bytes))
 }
 
 pub fn release_pinned(call: &Call<impl Real>, address: *mut c_void) -> Result {

@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use cuda_sys_shim::cuda::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::graph_memory::{self, Holder};
 use super::transfer::{self, Shape};
 use crate::driver::{Result, output};
 use crate::interpose::{Call, Real};
@@ -301,6 +302,7 @@ pub unsafe fn instantiate(
                 }
             },
         )
+        .map(|()| share_memory(graph, *executable))
     }
 }
 
@@ -308,7 +310,7 @@ pub unsafe fn update(call: &Call<impl Real>, executable: CUgraphExec, graph: CUg
     let store =
         |old: &mut Executable, nodes| (old.base, old.changed) = (nodes, FxHashMap::default());
     // SAFETY: the program's graph.
-    unsafe { change(call, graph, || executable, store) }
+    unsafe { change(call, graph, || executable, store) }.map(|()| share_memory(graph, executable))
 }
 
 pub unsafe fn set_node(
@@ -336,8 +338,21 @@ pub fn launch(call: &Call<impl Real>, executable: CUgraphExec, stream: CUstream)
     })
 }
 
-pub fn destroy(call: &Call<impl Real>, executable: CUgraphExec) -> Result {
-    let known = lock(&EXECUTABLES).remove(&(executable as usize));
-    super::pool::release_graph_scratch(known.iter().flat_map(|known| known.base.all_addresses()));
+pub fn destroy(call: &Call<impl Real>, graph: CUgraph) -> Result {
+    // First, since another thread may be given the handle once it is free.
+    graph_memory::release(Holder::Graph(graph as usize));
     call.forward()
+}
+
+pub fn destroy_executable(call: &Call<impl Real>, executable: CUgraphExec) -> Result {
+    lock(&EXECUTABLES).remove(&(executable as usize));
+    graph_memory::release(Holder::Executable(executable as usize));
+    call.forward()
+}
+
+fn share_memory(graph: CUgraph, executable: CUgraphExec) {
+    graph_memory::share(
+        Holder::Graph(graph as usize),
+        Holder::Executable(executable as usize),
+    );
 }

@@ -5,6 +5,7 @@
 pub mod context;
 pub mod foreign;
 pub mod graph;
+pub mod graph_memory;
 pub mod images;
 pub mod launch;
 pub mod memory;

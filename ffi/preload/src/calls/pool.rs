@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::sync::{LazyLock, Mutex};
 
 use cuda_sys_shim::cuda::*;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::{memory, required};
+use super::{graph_memory, memory, required};
 use crate::driver::{Context, Result, Stream, output};
 use crate::interpose::{Call, Real};
 use crate::paged::{self, Pool};
@@ -17,45 +17,33 @@ use crate::{dispatch, driver, unified};
 /// lies in host memory or has a size limit stays with the driver.
 static CREATED: LazyLock<Mutex<FxHashMap<Pool, Option<CUdevice>>>> = LazyLock::new(Mutex::default);
 
-/// What graphs allocate and free again within a replay.
-static GRAPH_SCRATCH: LazyLock<Mutex<FxHashSet<u64>>> = LazyLock::new(Mutex::default);
-
-/// Gives the budget back the scratch memory of a graph that is being destroyed.
-pub fn release_graph_scratch(addresses: impl Iterator<Item = u64>) {
-    let mut scratch = lock(&GRAPH_SCRATCH);
-    addresses
-        .filter(|address| scratch.remove(address))
-        .for_each(paged::remove_foreign);
-}
-
-fn device_of(pool: CUmemoryPool) -> Option<CUdevice> {
+fn device_of(pool: CUmemoryPool) -> Result<Option<CUdevice>> {
     if let Some(&device) = lock(&CREATED).get(&(pool as Pool)) {
-        return device;
+        return Ok(device);
     }
-    // SAFETY: `output` supplies the only pointers.
-    unsafe {
-        let count = output(|count| cuDeviceGetCount(count)).ok()?;
-        (0..count).find(|&device| {
-            output(|default| cuDeviceGetDefaultMemPool(default, device)) == Ok(pool)
-        })
-    }
-}
-
-fn is_captured(stream: Stream) -> bool {
-    dispatch::is_any_capturing() && stream.is_capturing()
-}
-
-/// The context and the pool of an allocation that we serve. In a capture it is a node of the graph.
-fn served(pool: Option<CUmemoryPool>, stream: Stream) -> Option<(Context, Pool)> {
-    let context = stream
-        .context()
-        .ok()
-        .filter(|&context| !is_captured(stream) && memory::is_ours(context) == Ok(true))?;
-    let device = context.device().ok()?;
     // SAFETY: `output` supplies the only pointer.
-    let pool =
-        pool.or_else(|| output(|current| unsafe { cuDeviceGetMemPool(current, device) }).ok())?;
-    (device_of(pool) == Some(device)).then_some((context, pool as Pool))
+    for device in 0..output(|count| unsafe { cuDeviceGetCount(count) })? {
+        // SAFETY: as above.
+        match output(|default| unsafe { cuDeviceGetDefaultMemPool(default, device) }) {
+            Err(CUDA_ERROR_NOT_SUPPORTED) => {}
+            default if default? == pool => return Ok(Some(device)),
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+/// The context and the pool of an allocation that we serve. A failure to find out is the call's error.
+fn served(pool: Option<CUmemoryPool>, stream: Stream) -> Result<Option<(Context, Pool)>> {
+    let context = stream.context()?;
+    if !memory::is_ours(context)? {
+        return Ok(None);
+    }
+    let device = context.device()?;
+    // SAFETY: `output` supplies the only pointer.
+    let current = || output(|current| unsafe { cuDeviceGetMemPool(current, device) });
+    let pool = pool.map_or_else(current, Ok)?;
+    Ok((device_of(pool)? == Some(device)).then_some((context, pool as Pool)))
 }
 
 pub unsafe fn allocate(
@@ -66,7 +54,14 @@ pub unsafe fn allocate(
     stream: CUstream,
 ) -> Result {
     let stream = call.stream(stream);
-    match served(pool, stream).filter(|_| bytes > 0) {
+    if dispatch::is_captured(stream)? {
+        // SAFETY: the program's output, which is read once the driver has written it.
+        return unsafe {
+            memory::allocate_unpaged(call, address, bytes)
+                .map(|()| graph_memory::allocated(*address))
+        };
+    }
+    match served(pool, stream)?.filter(|_| bytes > 0) {
         Some((context, pool)) => {
             // SAFETY: the program's output.
             let address = unsafe { required(address) }?;
@@ -84,14 +79,11 @@ pub unsafe fn allocate(
 
 pub fn free(call: &Call<impl Real>, address: u64, stream: CUstream) -> Result {
     let stream = call.stream(stream);
-    match (paged::owns(address), is_captured(stream)) {
+    match (paged::owns(address), dispatch::is_captured(stream)?) {
         (true, false) => paged::free_in_order(address, stream),
         // A graph can free only what a graph allocated.
         (true, true) => Err(CUDA_ERROR_INVALID_VALUE),
-        // Each replay uses the address again, so it lasts as long as the graph.
-        (false, true) => call
-            .forward()
-            .map(|()| _ = lock(&GRAPH_SCRATCH).insert(address)),
+        (false, true) => call.forward().map(|()| graph_memory::freed(address)),
         (false, false) => {
             unified::free_in_order(address, stream).unwrap_or_else(|| memory::free(call, address))
         }
@@ -134,7 +126,7 @@ pub unsafe fn set_access(
     call.forward()?;
     // SAFETY: the driver has just read the array.
     let peers = driver::devices_granted(unsafe { super::listed(access, count) });
-    device_of(pool).map_or(Ok(()), |owner| paged::open_to_devices(owner, peers))
+    device_of(pool)?.map_or(Ok(()), |owner| paged::open_to_devices(owner, peers))
 }
 
 /// The driver's pool is nearly empty, so its figures get ours added.

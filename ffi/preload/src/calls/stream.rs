@@ -2,6 +2,7 @@
 
 use cuda_sys_shim::cuda::*;
 
+use super::graph_memory::{self, Holder};
 use super::transfer;
 use crate::driver::Result;
 use crate::interpose::{Call, Real};
@@ -25,13 +26,19 @@ pub fn begin_capture(call: &Call<impl Real>) -> Result {
 }
 
 /// A spoiled capture ends although the call fails, and a call from the wrong thread ends none.
-pub fn end_capture(call: &Call<impl Real>, stream: CUstream) -> Result {
+pub unsafe fn end_capture(call: &Call<impl Real>, stream: CUstream, graph: *mut CUgraph) -> Result {
     let stream = call.stream(stream);
-    let was_capturing = stream.is_capturing();
+    let was_capturing = stream.is_capturing() != Ok(false);
     let status = call.forward();
-    if was_capturing && !stream.is_capturing() {
+    if status.is_ok() && !graph.is_null() {
+        // SAFETY: the driver has just written it.
+        let graph = unsafe { *graph };
+        graph_memory::share(Holder::Captures, Holder::Graph(graph as usize));
+    }
+    if status.is_ok() || was_capturing && stream.is_capturing() == Ok(false) {
         dispatch::capture_ended();
     }
+    graph_memory::release(Holder::Captures);
     status
 }
 

@@ -26,7 +26,7 @@ hooks! {
     cuStreamBeginCapture cuStreamBeginCapture_ptsz cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz
     cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz cuStreamBeginRecaptureToGraph
     cuStreamBeginRecaptureToGraph_ptsz => |call, ..| stream::begin_capture(call);
-    cuStreamEndCapture cuStreamEndCapture_ptsz => |call, on, _| stream::end_capture(call, on);
+    cuStreamEndCapture cuStreamEndCapture_ptsz => |call, on, graph| stream::end_capture(call, on, graph);
     cuLaunchHostFunc cuLaunchHostFunc_ptsz cuLaunchHostFunc_v2 cuLaunchHostFunc_v2_ptsz cuStreamAddCallback cuStreamAddCallback_ptsz
         => |call, ..| stream::add_host_function(call);
 
@@ -106,7 +106,8 @@ hooks! {
     cuGraphExecMemsetNodeSetParams cuGraphExecBatchMemOpNodeSetParams cuGraphExecChildGraphNodeSetParams
     cuGraphExecNodeSetParams => |call, executable, node, to, ..| graph::set_node(call, executable, node, to);
     cuGraphLaunch cuGraphLaunch_ptsz => |call, executable, on| graph::launch(call, executable, on);
-    cuGraphExecDestroy => |call, executable| graph::destroy(call, executable);
+    cuGraphDestroy => |call, target| graph::destroy(call, target);
+    cuGraphExecDestroy => |call, executable| graph::destroy_executable(call, executable);
 
     cuMemAlloc_v2 => |call, address, bytes| memory::allocate(call, address, bytes);
     cuMemAllocPitch_v2 => |call, address, pitch, width, height, element|

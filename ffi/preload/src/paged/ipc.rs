@@ -249,12 +249,17 @@ pub fn import(export: &Export, context: Context) -> Result<u64> {
 
 /// `None` if the address is not that of an import of ours.
 pub fn close(start: u64) -> Option<Result> {
-    let reserved = runtime::lock(&IMPORTS).remove(&start)?;
-    super::remove_foreign(start);
+    let reserved = runtime::lock(&IMPORTS).get(&start)?.clone();
     Some(
         Context::current()
             .and_then(Context::synchronize)
-            .and_then(|()| unreserve(&reserved, reserved.end - reserved.start)),
+            .and_then(|()| {
+                runtime::lock(&IMPORTS)
+                    .remove(&start)
+                    .ok_or(CUDA_ERROR_INVALID_VALUE)?;
+                super::remove_foreign(start);
+                unreserve(&reserved, reserved.end - reserved.start)
+            }),
     )
 }
 

@@ -33,6 +33,8 @@ pub(super) struct Mappings {
     created: u64,
     /// What the program has mapped, by start: everything in our reservations, and our handles anywhere.
     pub mapped: BTreeMap<u64, (Range<u64>, Handle)>,
+    /// Those of `mapped` that have moved into real memory, which the driver has yet to map.
+    pub stranded: Vec<(Range<u64>, Memory)>,
     reservations: BTreeMap<u64, u64>,
 }
 
@@ -232,7 +234,9 @@ pub fn unmap(range: Range<u64>, forward: impl FnOnce() -> Result) -> Result {
         return Err(CUDA_ERROR_INVALID_VALUE);
     }
     for (part, handle) in mapped {
-        if owns(part.start) && !mappings.is_paged(handle) {
+        if let Some(index) = mappings.stranded.iter().position(|(it, _)| *it == part) {
+            mappings.stranded.remove(index);
+        } else if owns(part.start) && !mappings.is_paged(handle) {
             stock::unmap(part.start, part.end - part.start)?;
             lock().remove_foreign_in(&part);
         }

@@ -10,7 +10,7 @@ use super::mappings::{Handle, Home, Mappings, is_ours, note_real};
 use super::state::{PATIENCE, lock};
 use super::stock::{self, Memory};
 use crate::dispatch::Halt;
-use crate::driver::{Result, Stream};
+use crate::driver::{Result, Stream, insist};
 use crate::work::{Transfer, Work};
 
 /// The paged handles that overlap `range`, with their addresses.
@@ -35,6 +35,7 @@ impl Mappings {
         if !is_ours(handle) {
             return Ok(Memory(handle));
         }
+        self.map_stranded()?;
         let promise = self.promise(handle)?;
         match promise.home {
             Home::Real(memory) => return Ok(memory),
@@ -93,22 +94,29 @@ impl Mappings {
             state.remove_allocation(part.start);
             state.vacate(part);
         }
+        let is_mapped = |part: &Range<u64>| self.mapped.contains_key(&part.start);
+        let moved = group.into_iter().map(|(part, _)| part).zip(copies);
+        self.stranded
+            .extend(moved.filter(|(part, _)| is_mapped(part)));
         let is_clear = state.wait_until(|state| {
             state.device_at(pages.start).is_ok_and(|device| {
                 device.strip_spares();
                 device.spare.range(pages.clone()).next().is_none()
             })
         })?;
-        let access = state.device_at(pages.start)?.access.clone();
         drop(state);
         is_clear.then_some(()).ok_or(CUDA_ERROR_NOT_READY)?;
-        for ((part, _), copy) in group
-            .iter()
-            .zip(copies)
-            .filter(|((part, _), _)| self.mapped.contains_key(&part.start))
-        {
-            copy.map_for(part.start, part.end - part.start, &access)?;
-            note_real(part, copy);
+        self.map_stranded()
+    }
+
+    /// Puts moved handles back under the addresses at which the program has them.
+    fn map_stranded(&mut self) -> Result {
+        while let Some((part, copy)) = self.stranded.last() {
+            let access = lock().device_at(part.start)?.access.clone();
+            // Until this succeeds the program's addresses lead nowhere.
+            insist(|| copy.map_for(part.start, part.end - part.start, &access))?;
+            note_real(part, *copy);
+            self.stranded.pop();
         }
         Ok(())
     }
@@ -163,10 +171,8 @@ fn copy_into(memory: Memory, from: &Range<u64>, ordinal: CUdevice) -> Result {
                 .unwrap_or(CUDA_SUCCESS)
         };
         let copied = context.within(|| super::run(None, Stream::LEGACY, &work, &copy).check());
-        context
-            .synchronize()
-            .and_then(|()| stock::unmap(alias.start, bytes))
-            .and(copied)
+        let finished = (context.synchronize()).inspect_err(|_| context.wait_out(Stream::LEGACY));
+        stock::unmap(alias.start, bytes).and(finished).and(copied)
     });
     lock().release_addresses(&alias);
     copied

@@ -59,7 +59,7 @@ impl Memory {
 
     pub fn release(self) {
         // SAFETY: the driver checks the handle, and keeps the memory for as long as it is mapped.
-        unsafe { cuMemRelease(self.0) };
+        let _ = driver::insist(|| unsafe { cuMemRelease(self.0) }.check());
     }
 }
 
@@ -71,7 +71,7 @@ pub fn grant(address: u64, bytes: u64, access: &[CUmemAccessDesc]) -> Result {
 /// No queued work may touch the range: the driver does not wait for any.
 pub fn unmap(address: u64, bytes: u64) -> Result {
     // SAFETY: these addresses are the GPU's, so no host memory is affected.
-    unsafe { cuMemUnmap(address, bytes as usize) }.check()
+    driver::insist(|| unsafe { cuMemUnmap(address, bytes as usize) }.check())
 }
 
 /// Adds to a statistic and to its peak.

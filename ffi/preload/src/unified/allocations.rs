@@ -8,7 +8,7 @@ use ulms_core::epoch::pin;
 
 use super::{State, is_chosen, lock};
 use crate::blocks::{self, TRACKER};
-use crate::driver::{Context, Event, RelaxedCapture, Result, Stream, output};
+use crate::driver::{Context, Event, RelaxedCapture, Result, Stream, insist, output};
 use crate::work::span;
 
 struct Allocation {
@@ -107,7 +107,7 @@ fn free_departed() {
     {
         lock().flights.events.give_back(context, event);
         // SAFETY: the program has given the memory up, and its stream has passed that point.
-        if let Err(error) = owner.within(|| unsafe { cuMemFree_v2(start) }.check()) {
+        if let Err(error) = insist(|| owner.within(|| unsafe { cuMemFree_v2(start) }.check())) {
             log!(
                 Warn,
                 "cannot free the managed memory at {start:#x}: {error:?}"
