@@ -30,6 +30,10 @@
     __attribute__((constructor)) static void add_##topic##_##name(void) { add_case(#topic "/" #name, traits, topic##_##name); } \
     static void topic##_##name(void)
 void add_case(const char *name, const char *traits, void (*run)(void));
+/* Runs a case in a new process, with `input` on its standard input. */
+pid_t start_case(const char *name, const void *input, size_t bytes);
+/* Waits for a child, which must not die by a signal. */
+int exit_status_of(pid_t child);
 
 enum { EXIT_WRONG = 1, EXIT_CUDA_ERROR = 3, EXIT_SKIPPED = 77 };
 #define REQUIRE(condition) require(condition, #condition, __FILE__, __LINE__)

@@ -3,12 +3,8 @@
 
 #include <fcntl.h>
 #include <signal.h>
-#include <sys/wait.h>
 
-static void await_success(pid_t child) {
-    int status;
-    REQUIRE(waitpid(child, &status, 0) == child && status == 0);
-}
+static void await_success(pid_t child) { REQUIRE(exit_status_of(child) == 0); }
 
 /* As a DataLoader worker: it drops the tensors it inherited, and leaves through `exit`. */
 CASE(process, fork_while_paging, "pages") {
@@ -101,18 +97,10 @@ static void fill_and_evict(Tensor it) {
 }
 
 static void send_away(Tensor it, Parcel parcel) {
-    int ends[2];
     crowd_out(gpu->stream);
-    REQUIRE(!pipe(ends) && write(ends[1], &parcel, sizeof parcel) == sizeof parcel);
-    pid_t child = fork();
-    if (child == 0) {
-        dup2(ends[0], STDIN_FILENO);
-        execl("/proc/self/exe", "client", "process/receiver", NULL);
-        _exit(EXIT_WRONG);
-    }
+    pid_t child = start_case("process/receiver", &parcel, sizeof parcel);
     crowd_out(gpu->stream);
     await_success(child);
-    REQUIRE(!close(ends[0]) && !close(ends[1]));
     expect_mix(it, it, it);
     VERIFY(it, gpu->stream);
 }

@@ -20,13 +20,13 @@ pub struct Settings {
     pub starved: Option<String>,
     /// Features, and functions by their names without a suffix.
     missing: Vec<String>,
-    failures: Vec<Failure>,
+    pub failures: Vec<Failure>,
     pub report: Option<PathBuf>,
     pub log: Option<PathBuf>,
 }
 
 /// `NAME:K` fails the K-th call of a function, and `NAME:K+` every call from then on.
-struct Failure {
+pub struct Failure {
     function: String,
     call: u64,
     lasting: bool,

@@ -21,7 +21,7 @@ static BUILT: LazyLock<Built> = LazyLock::new(|| {
     let cases = fs::read_dir(clients.join("cases"))
         .unwrap()
         .map(|entry| entry.unwrap().path());
-    let sources = cases.chain(["gpu.c", "tensor.c"].map(|name| clients.join(name)));
+    let sources = cases.chain(["gpu.c", "patient.c", "tensor.c"].map(|name| clients.join(name)));
     let c10 = library("c10").arg("-Wl,-soname,libc10.so").build();
     Built {
         client: sources

@@ -126,3 +126,12 @@ unsafe extern "C" fn simulated_cuda_counter(name: *const c_char) -> u64 {
     name.and_then(|name| counters.get(name).copied())
         .unwrap_or(0)
 }
+
+/// Ends the injected failures, so that a client can see what they have left behind.
+#[unsafe(no_mangle)]
+extern "C" fn simulated_cuda_stop_failing() {
+    if let Ok(mut driver) = crate::driver::lock() {
+        driver.settings.failures.clear();
+        driver.report.log(format_args!("stopped failing"));
+    }
+}
