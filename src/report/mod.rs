@@ -27,6 +27,8 @@ use sweep::Sweep;
 /// Write a page that shows what paging costs a recorded program, and suggests a budget
 #[derive(clap::Args)]
 #[command(
+    // The trace comes first, or a bare `--perfetto` would take it for its file.
+    override_usage = "ulms report <TRACE> [OPTIONS]",
     after_help = "Kernel times come from the trace; copies and stalls are simulated.
 
 Examples:

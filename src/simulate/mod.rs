@@ -25,7 +25,11 @@ pub use replay::Trace;
 
 /// Predict from a trace what each memory budget would cost, with no GPU
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  ulms simulate job.trace --gpu-memory 16GiB 12GiB 8GiB")]
+#[command(
+    // The trace comes first, or it would be taken for one more budget.
+    override_usage = "ulms simulate <TRACE> --gpu-memory <SIZE>... [OPTIONS]",
+    after_help = "Example:\n  ulms simulate job.trace --gpu-memory 16GiB 12GiB 8GiB"
+)]
 pub struct Arguments {
     /// A trace from `ulms run --trace`, plain or gzipped
     trace: PathBuf,

@@ -89,3 +89,22 @@ fn every_subcommand_has_an_example_and_is_completed() {
     }
     succeed(Command::new("bash").args(["-n", "-c", &completions]));
 }
+
+/// With a second one, `cargo install --git URL` would need the package's name.
+#[test]
+fn no_other_package_that_cargo_install_finds_has_a_binary() {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["metadata", "--no-deps", "--format-version", "1"]);
+    let workspace = json(&succeed(&mut cargo));
+    for package in workspace["packages"].as_array().unwrap() {
+        let manifest = package["manifest_path"].as_str().unwrap();
+        let is_hidden = manifest[env!("CARGO_MANIFEST_DIR").len()..].contains("/.");
+        let targets = package["targets"].as_array().unwrap();
+        let has_binary = targets.iter().any(|target| target["kind"][0] == "bin");
+        assert_eq!(
+            has_binary && !is_hidden,
+            package["name"] == "ulms",
+            "{manifest}"
+        );
+    }
+}

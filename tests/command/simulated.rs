@@ -80,6 +80,60 @@ fn a_run_leaves_statistics_and_a_trace_that_report_reads() {
 }
 
 #[test]
+fn a_job_is_silent_while_it_fits_and_says_two_lines_if_it_pages() {
+    let messages = |budget| {
+        let output = ulms(&["run", "--gpu-memory", budget, ULMS])
+            .args(["demo", "--workload", "524288"])
+            .env("LD_LIBRARY_PATH", simulated_driver())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert_eq!(messages("50%"), "");
+    let paged = messages("8MiB");
+    let lines = Vec::from_iter(paged.lines());
+    assert!(
+        matches!(lines[..], [start, summary] if start.contains("paging") && summary.contains("stalled")),
+        "{paged}"
+    );
+}
+
+#[test]
+fn a_program_that_goes_around_the_library_gets_a_warning() {
+    // A plugin opened with RTLD_DEEPBIND prefers its own dependencies to any preload.
+    let plugin = "int cuInit(unsigned); int start(void) { return cuInit(0); }";
+    // By exit the driver is torn down, and only its mapped device shows that it ran. The simulated
+    // driver has no device, so the program maps a file of that name.
+    let program = r#"#include <dlfcn.h>
+        #include <fcntl.h>
+        #include <sys/mman.h>
+        #include <sys/stat.h>
+        int main(void) {
+            mkdir("dev", 0700);
+            mmap(0, 1, PROT_NONE, MAP_SHARED, open("dev/nvidia-uvm", O_CREAT | O_RDWR, 0600), 0);
+            void *plugin = dlopen("./plugin.so", RTLD_NOW | RTLD_DEEPBIND);
+            return ((int (*)(void))dlsym(plugin, "start"))();
+        }"#;
+    let (folder, driver) = (tempfile::tempdir().unwrap(), simulated_driver());
+    fs::write(folder.path().join("plugin.c"), plugin).unwrap();
+    fs::write(folder.path().join("program.c"), program).unwrap();
+    let build = r#"cc -shared -fPIC plugin.c -L"$0" -lcuda -o plugin.so && cc -D_GNU_SOURCE program.c -ldl"#;
+    let mut shell = Command::new("sh");
+    succeed(shell.args(["-c", build]).arg(&driver).current_dir(&folder));
+    let output = ulms(&["run", "./a.out"])
+        .env("LD_LIBRARY_PATH", driver)
+        .current_dir(&folder)
+        .output()
+        .unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success() && message.contains("without passing through ulms"),
+        "{output:?}"
+    );
+}
+
+#[test]
 fn top_shows_a_job_while_it_lives() {
     let mut job = paged_job(&[])
         .env("SIMULATED_CUDA_KERNEL_US", "100000")
