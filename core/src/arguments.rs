@@ -2,11 +2,14 @@
 
 use core::ops::Range;
 
+/// So many are ruled out together.
+const GROUP_BYTES: usize = 64;
+
 /// Calls `found(offset, address)` for each 8-byte word of `bytes` whose value lies in `addresses`.
 ///
 /// `position` is where `bytes` begins in device memory or among a kernel's parameters. Only words
 /// that are aligned there count, since the GPU cannot load any other as a pointer.
-#[inline]
+#[inline(always)]
 pub fn find_addresses(
     bytes: &[u8],
     position: u64,
@@ -21,10 +24,29 @@ pub fn find_addresses(
         addresses.start,
         addresses.end.saturating_sub(addresses.start),
     );
-    for (index, word) in aligned.as_chunks::<8>().0.iter().enumerate() {
-        let address = u64::from_le_bytes(*word);
-        if address.wrapping_sub(lowest) < span {
-            found(skipped + index * 8, address);
+    let upper = |address: u64| (address >> 32) as u32;
+    let upper_span = upper(lowest + span) - upper(lowest);
+    // Testing both halves of each word, with no branch, takes a few vector instructions on any processor.
+    let may_hold_one = |group: &[u8; GROUP_BYTES]| {
+        group.as_chunks::<4>().0.iter().fold(false, |any, half| {
+            any | (u32::from_le_bytes(*half).wrapping_sub(upper(lowest)) <= upper_span)
+        })
+    };
+    for (offset, group) in (skipped..)
+        .step_by(GROUP_BYTES)
+        .zip(aligned.chunks(GROUP_BYTES))
+    {
+        if group
+            .first_chunk()
+            .is_some_and(|whole| !may_hold_one(whole))
+        {
+            continue;
+        }
+        for (index, word) in group.as_chunks::<8>().0.iter().enumerate() {
+            let address = u64::from_le_bytes(*word);
+            if address.wrapping_sub(lowest) < span {
+                found(offset + index * 8, address);
+            }
         }
     }
 }
@@ -68,6 +90,11 @@ mod tests {
                 [(offset, ARENA.start)]
             );
             assert_eq!(found_in(&bytes[..offset + 7], 1024 - offset as u64), []);
+            bytes.extend([0; GROUP_BYTES]);
+            assert_eq!(
+                found_in(&bytes, 1024 - offset as u64),
+                [(offset, ARENA.start)]
+            );
         }
     }
 }

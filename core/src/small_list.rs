@@ -13,16 +13,29 @@ pub enum SmallList<T, const N: usize> {
 }
 
 impl<T, const N: usize> SmallList<T, N> {
+    /// Removes every item.
+    pub fn clear(&mut self) {
+        match self {
+            Self::Inline(items) => items.clear(),
+            Self::Spilled(items) => items.clear(),
+        }
+    }
+
     /// Appends an item.
     #[inline]
     pub fn push(&mut self, item: T) {
         match self {
+            Self::Inline(items) if !items.is_full() => _ = items.push(item),
+            _ => self.spill(item),
+        }
+    }
+
+    #[cold]
+    fn spill(&mut self, item: T) {
+        match self {
             Self::Spilled(items) => items.push(item),
             Self::Inline(items) => {
-                if let Err(item) = items.push(item) {
-                    *self =
-                        Self::Spilled(core::mem::take(items).into_iter().chain([item]).collect());
-                }
+                *self = Self::Spilled(core::mem::take(items).into_iter().chain([item]).collect());
             }
         }
     }

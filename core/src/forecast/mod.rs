@@ -8,12 +8,14 @@
 
 mod alignment;
 mod history;
+mod journal;
 
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use alignment::Alignment;
 use history::{History, Position, Use, UseId};
+pub use journal::Journal;
 
 /// What is expected of a block. Distances are in operations; the next operation is at 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +29,8 @@ pub enum Fate {
 }
 
 impl Fate {
-    fn by_idleness(operations: u64) -> Self {
+    /// The rank of something idle for so many operations, of which nothing else is known.
+    pub fn by_idleness(operations: u64) -> Self {
         Self::Unknown(2 * operations + 2)
     }
 
@@ -69,13 +72,6 @@ pub struct Outlook {
     pub spans: Vec<Span>,
 }
 
-impl Outlook {
-    /// The rank of something idle for `age` operations, of which nothing else is known.
-    pub fn guess(&self, age: u64) -> Fate {
-        Fate::by_idleness(age)
-    }
-}
-
 /// See the [module](self). It remembers up to 65,536 operations, in at most 16 MiB.
 ///
 /// ```
@@ -104,6 +100,12 @@ impl Forecast {
     /// Notes that the blocks that start in `range` have died, or that a new one replaces them.
     pub fn end_blocks(&mut self, range: Range<u64>) {
         self.history.end_blocks(range);
+    }
+
+    /// Empties `journal` into the history, and does the aligning that [`Forecast::predict`] would.
+    pub fn study(&mut self, journal: &mut Journal) {
+        journal.empty_into(&mut self.history);
+        self.alignment.catch_up(&mut self.history);
     }
 
     /// Fills `outlook`, in time proportional to its size and the operations since the last call.

@@ -52,13 +52,11 @@ impl Lifetimes {
         self.now.block_events += 1;
     }
 
-    /// Makes a non-empty range live. Returns whether any of it was not.
-    pub fn make_live(&mut self, range: &Range<u64>) -> bool {
-        let released = self.released.overlaps(range);
-        if released {
+    /// Makes a non-empty range live.
+    pub fn make_live(&mut self, range: &Range<u64>) {
+        if self.released.overlaps(range) {
             self.released.remove(range.clone());
         }
-        released
     }
 
     pub fn begin_grace(&mut self, range: Range<u64>) {

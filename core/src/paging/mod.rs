@@ -20,6 +20,7 @@ mod pager;
 mod pages;
 mod plan;
 mod sectors;
+mod study;
 mod tickets;
 
 use core::ops::Range;
@@ -27,6 +28,7 @@ use core::ops::Range;
 pub use moves::COPIES_IN_FLIGHT;
 pub use pager::Pager;
 pub use sectors::Sectors;
+pub use study::Study;
 pub use tickets::Ticket;
 
 /// The page size for a device budget. Mapping costs the same at any size, so large budgets get

@@ -8,8 +8,7 @@ use super::pages::{Page, Pages, Place};
 use super::plan::Plan;
 use super::sectors::Geometry;
 use super::tickets::{Ticket, Tickets};
-use super::{MoveKind, Operation};
-use crate::forecast::Forecast;
+use super::{MoveKind, Operation, Study};
 
 /// The paging state of one device. It only counts frames and slots: the engine owns them.
 ///
@@ -42,7 +41,8 @@ pub struct Pager {
     pub(super) clock: u64,
     /// The last operation at which the live pages did not fit in the frames.
     pub(super) crowded_at: u64,
-    pub(super) forecast: Forecast,
+    pub(super) study: Study,
+    pub(super) is_study_lent: bool,
     lifetimes: Lifetimes,
 }
 
@@ -60,7 +60,8 @@ impl Pager {
             plan: Plan::default(),
             clock: 0,
             crowded_at: 0,
-            forecast: Forecast::default(),
+            study: Study::default(),
+            is_study_lent: false,
             lifetimes: Lifetimes::default(),
         }
     }
@@ -114,8 +115,9 @@ impl Pager {
             return false;
         }
         self.pages.remove(id);
-        self.forecast.end_blocks(self.page_range(number));
-        self.lifetimes.make_live(&self.page_range(number));
+        let range = self.page_range(number);
+        self.lifetimes.make_live(&range);
+        self.journal().end_blocks(range);
         self.service.invalidate();
         true
     }
@@ -165,7 +167,7 @@ impl Pager {
         self.lifetimes.count_block_event();
         self.lifetimes.make_live(&range);
         self.mark_live(&range);
-        self.forecast.end_blocks(range);
+        self.journal().end_blocks(range);
     }
 
     /// The framework dropped a block. It dies once four operations have passed without touching
@@ -216,7 +218,7 @@ impl Pager {
                     continue;
                 };
                 let sectors = geometry.overlapped(number, &touch.range);
-                self.pages.mark(id, |page| {
+                self.pages.mark_use(id, sectors, |page| {
                     page.revive(sectors);
                     if page.touched_at != clock {
                         self.plan.count_idleness(clock - page.touched_at);
@@ -231,7 +233,7 @@ impl Pager {
             }
         }
 
-        self.forecast.record(
+        self.journal().record(
             operation.kind,
             operation.touches.iter().map(|touch| touch.range.clone()),
         );
@@ -269,6 +271,13 @@ impl Pager {
             self.tickets.move_to_front(ticket);
             self.service.invalidate();
         }
+    }
+
+    /// Makes one ticket hold the pages of two that are ready and will complete together. If this
+    /// gives true, `other` has ended.
+    #[must_use]
+    pub fn merge(&mut self, kept: Ticket, other: Ticket) -> bool {
+        self.tickets.merge(kept, other, &mut self.pages)
     }
 
     /// The operation has finished or was cancelled, ready or not.
@@ -333,7 +342,7 @@ impl Pager {
 
     fn kill(&mut self, range: Range<u64>) {
         let numbers = self.geometry.numbers(&range);
-        self.forecast.end_blocks(range.clone());
+        self.journal().end_blocks(range.clone());
         // Sectors shared with dead neighbours die too.
         let dead = self.lifetimes.kill(range);
         for number in numbers {

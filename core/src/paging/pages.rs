@@ -38,6 +38,8 @@ pub(super) struct Page {
     pub touched_at: u64,
     /// Its index in that operation's ticket.
     pub index_in_ticket: u32,
+    /// The serial of the ticket into which one that held it was last merged.
+    pub merged_into: u64,
     /// Tickets that wait for it.
     pub waiters: u32,
     /// Ready, uncompleted tickets that touch it.
@@ -246,7 +248,6 @@ impl Pages {
     }
 
     /// Changes anything but a page's place, move, pins or seal.
-    #[inline]
     pub fn mark(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
         let page = &mut self.table[id as usize];
         let (before, was_ahead, was_live) = (page.list(), page.fetched_ahead, page.is_live());
@@ -266,6 +267,19 @@ impl Pages {
         let after = page.list();
         if before != after {
             self.relink(id, before, after);
+        }
+    }
+
+    /// [`Pages::mark`], for a change in who uses `sectors`. If those hold live data already, as they
+    /// mostly do, no list or tally can change.
+    #[inline(always)]
+    pub fn mark_use(&mut self, id: PageId, sectors: u64, change: impl FnOnce(&mut Page)) {
+        let page = &mut self.table[id as usize];
+        let unsettled = sectors & (!page.data | page.dead) | page.doomed;
+        if unsettled == 0 && !page.fetched_ahead {
+            change(page);
+        } else {
+            self.mark(id, change);
         }
     }
 

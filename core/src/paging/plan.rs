@@ -258,7 +258,8 @@ impl Pager {
 
     fn make_plan(&mut self) {
         self.plan.outlook.smallest_span = self.geometry.page_bytes() / 256;
-        self.forecast.predict(&mut self.plan.outlook);
+        self.study.run();
+        self.study.forecast.predict(&mut self.plan.outlook);
         self.expect_reuse();
         let inflation = self.assign_fates();
         let page_bytes = self.geometry.page_bytes() as i64;
@@ -283,7 +284,7 @@ impl Pager {
         {
             in_use += 1;
             let fate = plan.fates[id as usize]
-                .unwrap_or_else(|| plan.outlook.guess(self.clock - page.touched_at));
+                .unwrap_or_else(|| Fate::by_idleness(self.clock - page.touched_at));
             if wants_frame(page) {
                 plan.victims.push_back((fate.distance(), id));
             } else if let Fate::Used(distance) = fate {

@@ -107,7 +107,7 @@ impl Tickets {
         let entry = &mut self.entries[ticket.index];
         entry.ready = true;
         for &(id, sectors) in &entry.pages {
-            pages.mark(id, |page| {
+            pages.mark_use(id, sectors, |page| {
                 page.waiters -= 1;
                 page.holders += 1;
                 page.data |= sectors;
@@ -145,13 +145,42 @@ impl Tickets {
         self.unused.push(ticket.index);
     }
 
+    /// Ends `other`, but has `kept` hold its pages.
+    pub fn merge(&mut self, kept: Ticket, other: Ticket, pages: &mut Pages) -> bool {
+        let Ok([into, from]) = self.entries.get_disjoint_mut([kept.index, other.index]) else {
+            return false;
+        };
+        let is_mergeable = |entry: &Entry, ticket: Ticket| {
+            entry.serial == ticket.serial && entry.ready && entry.access == Access::Listed
+        };
+        if !is_mergeable(into, kept) || !is_mergeable(from, other) {
+            return false;
+        }
+        for &(id, sectors) in &from.pages {
+            pages.mark_use(id, sectors, |page| {
+                if core::mem::replace(&mut page.merged_into, kept.serial) == kept.serial {
+                    page.holders -= 1;
+                } else {
+                    into.pages.push((id, sectors));
+                }
+            });
+        }
+        from.serial = 0;
+        self.unused.push(other.index);
+        true
+    }
+
     pub fn move_to_front(&mut self, ticket: Ticket) {
         self.waiting.retain(|&other| other != ticket);
         self.waiting.push_front(ticket);
     }
 
     fn stop_waiting(&mut self, ticket: Ticket) {
-        self.waiting.retain(|&other| other != ticket);
+        if self.waiting.back() == Some(&ticket) {
+            self.waiting.pop_back();
+        } else {
+            self.waiting.retain(|&other| other != ticket);
+        }
         self.roaming_waiters -= usize::from(self.entries[ticket.index].access == Access::Anywhere);
     }
 }

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::{IsDead, Prefetcher, pieces::CHUNK};
-use crate::forecast::Outlook;
+use crate::forecast::{Fate, Outlook};
 
 /// A ranking looks at every piece, so it serves this many operations.
 const RANKING_LIFE: u64 = 16;
@@ -55,7 +55,7 @@ impl Prefetcher {
         let rank = |((&start, piece), nearest): ((&u64, &super::Piece), u64)| match nearest {
             _ if is_dead(&(start..piece.end), piece.last_operation) => (u64::MAX, start),
             u64::MAX => (
-                outlook.guess(self.clock - piece.touched_at).distance(),
+                Fate::by_idleness(self.clock - piece.touched_at).distance(),
                 start,
             ),
             _ => (nearest, start),

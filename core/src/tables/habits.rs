@@ -77,6 +77,13 @@ impl Habits {
         }
     }
 
+    /// Whether nothing suggests that it writes addresses or is given tables.
+    pub fn is_plain(&self) -> bool {
+        !self.writes_everywhere
+            && self.expected.is_empty()
+            && self.written.iter().all(Vec::is_empty)
+    }
+
     /// Whether a launch may write addresses to its block at `position`.
     pub fn writes_addresses(&self, position: Position, has_table: bool) -> bool {
         self.writes_everywhere

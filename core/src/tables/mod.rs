@@ -73,6 +73,12 @@ pub struct Tables {
 }
 
 impl Tables {
+    /// Whether any table overlaps `range`.
+    #[inline]
+    pub fn any_in(&self, range: &Range<u64>) -> bool {
+        !self.tables.is_empty() && self.overlapping(range).next().is_some()
+    }
+
     /// The tables that overlap `range`, last first.
     pub fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, &Targets)> {
         let start = if range.is_empty() {

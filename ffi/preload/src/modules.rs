@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use cuda_sys_shim::cuda::*;
@@ -37,6 +38,8 @@ impl From<CUlibrary> for Loaded {
 pub struct Module {
     loaded: Loaded,
     variables: Mutex<Variables>,
+    /// Changed under the lock. Relaxed: the program orders asking for a variable before its use.
+    has_none: AtomicBool,
 }
 
 #[derive(Default)]
@@ -69,6 +72,7 @@ pub fn add(loaded: Loaded, image: Option<&[u8]>) {
         Arc::new(Module {
             loaded,
             variables: Mutex::new(variables),
+            has_none: AtomicBool::new(false),
         }),
     );
 }
@@ -108,6 +112,11 @@ pub fn forget_context(context: Context) {
 }
 
 impl Module {
+    /// True only once [`Module::variables`] has found none, as it does for most modules.
+    pub fn has_no_variables(&self) -> bool {
+        self.has_none.load(Relaxed)
+    }
+
     /// Where the variables are in `context`. `None` if that cannot be known.
     pub fn variables(&self, context: Context) -> Option<Arc<[Range<u64>]>> {
         let mut variables = lock(&self.variables);
@@ -117,6 +126,7 @@ impl Module {
         if variables.is_unreadable {
             return None;
         }
+        self.has_none.store(variables.names.is_empty(), Relaxed);
         if let Some((_, ranges)) = variables.places.iter().find(|(owner, _)| *owner == context) {
             return Some(ranges.clone());
         }
@@ -146,6 +156,7 @@ impl Module {
         let mut variables = lock(&self.variables);
         if !variables.names.iter().any(|known| **known == *name) {
             variables.names.push(name.into());
+            self.has_none.store(false, Relaxed);
             variables.places.clear();
         }
         self.locate(name, context)

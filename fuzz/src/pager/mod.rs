@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use arbitrary::{Arbitrary, Unstructured};
-use ulms_core::paging::{Access, Operation, Pager, Ticket, Touch};
+use ulms_core::paging::{Access, Operation, Pager, Study, Ticket, Touch};
 
 use memory::{Memory, PAGE, Place};
 use promises::Promises;
@@ -55,6 +55,9 @@ enum Action {
     ReplacePage(u8),
     /// Does the last actions again, which gives the forecast something to find.
     Repeat(u8, u8),
+    Merge(u8, u8),
+    /// Borrows the study, or runs it and gives it back.
+    Study,
 }
 
 struct Job {
@@ -74,6 +77,7 @@ struct World {
     jobs: Vec<Job>,
     pins: Vec<Range<u64>>,
     writes: u32,
+    study: Option<Study>,
 }
 
 /// Panics if the pager breaks a rule.
@@ -111,6 +115,7 @@ impl World {
             jobs: Vec::new(),
             pins: Vec::new(),
             writes: 0,
+            study: None,
         };
         for page in 0..PAGES {
             let resident = page < u64::from(resident) % PAGES;
@@ -195,6 +200,13 @@ impl World {
             Action::Unpin => _ = self.pins.pop().map(|range| self.pager.unpin(range)),
             Action::Frames(frames) => self.set_frames(frames),
             Action::ReplacePage(page) => self.replace_page(u64::from(page) % PAGES * PAGE),
+            Action::Merge(kept, other) => {
+                if let Some((kept, other)) = job(kept).zip(job(other)) {
+                    self.merge(kept, other);
+                }
+            }
+            Action::Study if self.study.is_some() => self.return_study(),
+            Action::Study => self.study = self.pager.lend_study(),
             Action::Submit(_) | Action::Pin(_) | Action::Repeat(..) => {}
         }
     }
@@ -290,7 +302,29 @@ impl World {
         self.pager.complete(self.jobs.remove(index).ticket);
     }
 
+    fn merge(&mut self, kept: usize, other: usize) {
+        let can_merge = [kept, other]
+            .map(|index| self.poll(index) && self.jobs[index].access == Access::Listed);
+        let has_merged = self
+            .pager
+            .merge(self.jobs[kept].ticket, self.jobs[other].ticket);
+        assert_eq!(has_merged, kept != other && can_merge == [true; 2]);
+        if has_merged {
+            let addresses = std::mem::take(&mut self.jobs[other].addresses);
+            self.jobs[kept].addresses.extend(addresses);
+            self.jobs.remove(other);
+        }
+    }
+
+    fn return_study(&mut self) {
+        if let Some(mut study) = self.study.take() {
+            study.run();
+            self.pager.return_study(study);
+        }
+    }
+
     fn start_move(&mut self) -> bool {
+        self.return_study();
         // `next_move` makes tickets ready too, and the model must see that moment.
         (0..self.jobs.len()).for_each(|index| _ = self.poll(index));
         let Some(order) = self.pager.next_move() else {

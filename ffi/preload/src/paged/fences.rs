@@ -154,7 +154,11 @@ impl Locked {
     pub fn fence(&mut self, lane: Lane, claims: &[Claim], bytes: u64) {
         // No other thread can reach a per-thread stream, and any stream may join a capture.
         let is_urgent = self.waiters > 0 || lane.thread != 0 || dispatch::is_any_capturing();
-        let batches = &mut self.fences.batches;
+        let State {
+            fences: Fences { batches, .. },
+            devices,
+            ..
+        } = &mut **self;
         let index = batches
             .iter()
             .position(|batch| batch.lane == lane)
@@ -168,7 +172,17 @@ impl Locked {
                 batches.len() - 1
             });
         let batch = &mut batches[index];
-        batch.claims.extend_from_slice(claims);
+        for &(device, ticket) in claims {
+            // So the worker has one ticket to complete, and this thread reuses one that is in its cache.
+            let kept = batch.claims.iter().find(|(other, _)| *other == device);
+            let pager = devices.get_mut(&device).and_then(|it| it.pager.as_mut());
+            if !kept
+                .zip(pager)
+                .is_some_and(|(&(_, kept), pager)| pager.merge(kept, ticket))
+            {
+                batch.claims.push((device, ticket));
+            }
+        }
         batch.bytes = batch.bytes.saturating_add(bytes);
         batch.operations += 1;
         if is_urgent || batch.bytes >= BATCH_BYTES || batch.operations >= BATCH_OPERATIONS {

@@ -131,7 +131,7 @@ impl State {
         // An address that is written in parts is in no one source. Some part begins inside its word,
         // and any other changes a word that is then on record.
         let word_at = |edge: u64| (!edge.is_multiple_of(8)).then(|| edge & !7..(edge | 7) + 1);
-        let last = word_at(to.end).filter(|word| self.tables.overlapping(word).next().is_some());
+        let last = word_at(to.end).filter(|word| self.tables.any_in(word));
         if transfer.is_dense {
             self.tables.clear(to);
         }

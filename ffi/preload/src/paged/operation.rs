@@ -23,6 +23,17 @@ const MOST_READING_ROUNDS: usize = 8;
 
 type Claims = SmallList<Claim, 2>;
 
+/// How to learn which addresses a launch writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Care {
+    /// Its kernel writes none.
+    None,
+    /// From its kernel's habits.
+    Guess,
+    /// By waiting for it, and reading its blocks.
+    Watch,
+}
+
 /// Makes `call` once everything that `work` can reach is in place.
 pub fn run(
     pass: Option<&Pass<'_>>,
@@ -47,7 +58,8 @@ pub fn run(
 pub fn while_mapped(transfers: &[Transfer], call: &dyn Fn() -> CUresult) -> CUresult {
     let mut state = lock();
     state.finish_starting();
-    let reach = state.reach_of_transfers(transfers);
+    let mut reach = Reach::default();
+    reach.add_transfers(transfers);
     let claims = match state.claim(OTHER, &reach.operands, Access::Listed) {
         Ok(claims) => claims,
         Err(error) => return error,
@@ -73,10 +85,12 @@ impl Locked {
         self.note_context(lane.context)?;
         let (kind, habits) = (work.kind(), habits_of(work));
         let habits = habits.filter(|_| !cfg!(feature = "unprotected"));
-        let mut reach = self.settled_reach(work, lane.context);
-        let is_watched = !reach.is_anywhere
-            && habits
-                .is_some_and(|habits| self.apply_habits(habits, work, lane.context, &mut reach));
+        let mut reach = Reach::default();
+        self.settle_reach(work, lane.context, &mut reach);
+        let care = match habits.filter(|_| !reach.is_anywhere) {
+            Some(habits) => self.apply_habits(habits, work, lane.context, &mut reach),
+            None => Care::None,
+        };
         let access = if reach.is_anywhere {
             Access::Anywhere
         } else {
@@ -101,13 +115,15 @@ impl Locked {
                 .operands
                 .iter()
                 .for_each(|operand| self.tables.add(operand.range.clone(), Targets::Unknown)),
-            Some(habits) if is_watched => {
+            Some(habits) if care == Care::Watch => {
                 log!(Debug, "watching {}", work.name());
                 self.watch(lane, &reach, habits, &claims);
                 return Ok(());
             }
-            Some(habits) => self.guess_writes(&reach, &runtime::lock(habits)),
-            None => {}
+            Some(habits) if care == Care::Guess => {
+                self.guess_writes(&reach, &runtime::lock(habits))
+            }
+            _ => {}
         }
         let bytes = reach
             .operands
@@ -123,20 +139,24 @@ impl Locked {
     }
 
     /// Searches the blocks that may be tables although none is on record, since a kernel that writes
-    /// addresses only now and then can go unnoticed. Returns whether the launch must be watched.
+    /// addresses only now and then can go unnoticed.
     fn apply_habits(
         &mut self,
         habits: &Mutex<Habits>,
         work: &Work,
         context: Context,
         reach: &mut Reach,
-    ) -> bool {
+    ) -> Care {
         let mut known = runtime::lock(habits);
         let is_watched = known.must_watch(
             reach
                 .live()
                 .map(|operand| (operand.position, operand.is_table)),
         );
+        if !is_watched && known.is_plain() && !reach.has_table() {
+            return Care::None;
+        }
+        let care = if is_watched { Care::Watch } else { Care::Guess };
         let is_suspect = |operand: &&Operand| {
             let is_missed = operand.position >= FIRST_ARGUMENT
                 && known.misses_table(operand.position, operand.is_table);
@@ -145,10 +165,10 @@ impl Locked {
         let suspects: Vec<_> = reach.live().filter(is_suspect).cloned().collect();
         drop(known);
         if suspects.is_empty() {
-            return is_watched;
+            return care;
         }
         let is_read = self.read_when_finished(&suspects).is_ok();
-        *reach = self.settled_reach(work, context);
+        self.settle_reach(work, context, reach);
         reach.is_anywhere |= !is_read;
         let mut known = runtime::lock(habits);
         if is_watched && reach.is_anywhere {
@@ -158,13 +178,13 @@ impl Locked {
             .live()
             .filter(|operand| operand.is_table)
             .for_each(|table| _ = known.misses_table(table.position, true));
-        is_watched
+        care
     }
 
-    /// The reach of `work`, once every table on the way has been read.
-    fn settled_reach(&mut self, work: &Work, context: Context) -> Reach {
+    /// Finds the reach of `work`, reading every table on the way.
+    fn settle_reach(&mut self, work: &Work, context: Context, reach: &mut Reach) {
         let are_tables_known = self.finish_starting();
-        let mut reach = self.reach(work, context);
+        self.find_reach(work, context, reach);
         reach.is_anywhere |= !are_tables_known && !matches!(work, Work::Transfers(_));
         for _ in 0..MOST_READING_ROUNDS {
             if reach.unread.is_empty()
@@ -179,10 +199,9 @@ impl Locked {
                 reach.unread.len(),
                 work.name()
             );
-            reach = self.reach(work, context);
+            self.find_reach(work, context, reach);
         }
         reach.is_anywhere |= !reach.unread.is_empty();
-        reach
     }
 
     fn read_when_finished(&mut self, tables: &[Operand]) -> Result {
@@ -225,8 +244,8 @@ impl Locked {
     /// so that two threads cannot each hold what the other waits for.
     fn claim(&mut self, kind: u64, operands: &[Operand], access: Access) -> Result<Claims> {
         let mut claims = Claims::default();
-        let ordinals: SmallList<CUdevice, 8> = self.devices.keys().copied().collect();
-        for &ordinal in ordinals.iter() {
+        let last = self.devices.last_key_value().map_or(-1, |(&last, _)| last);
+        for ordinal in 0..=last {
             let mut touches = SmallList::default();
             self.add_touches(ordinal, operands, &mut touches);
             let Some(pager) = self
@@ -241,8 +260,10 @@ impl Locked {
                 access,
             });
             claims.push((ordinal, ticket));
-            self.wait_for(ordinal, ticket)
-                .inspect_err(|_| self.release(&claims))?;
+            if !pager.is_ready(ticket) {
+                self.wait_for(ordinal, ticket)
+                    .inspect_err(|_| self.release(&claims))?;
+            }
             if kind != OTHER && self.device(ordinal)?.is_in_place(&touches) {
                 counters().in_place_launches.fetch_add(1, Relaxed);
             }

@@ -122,6 +122,25 @@ impl Reach {
         Some(operands)
     }
 
+    /// A copy moves addresses without following them.
+    pub fn add_transfers(&mut self, transfers: &[Transfer]) {
+        let guard = &epoch::pin();
+        for range in transfers.iter().flat_map(Transfer::ranges) {
+            // The driver refuses a copy that runs past its allocation, and absurd ones must cost nothing.
+            if let Some(block) = TRACKER
+                .resolve(range.start, guard)
+                .filter(|_| owns(range.start))
+            {
+                let place = Place::Paged {
+                    is_dropped: block.kind == Kind::Dropped,
+                };
+                let end = range.end.min(block.allocation.end);
+                self.add(Found::Block(range.start..end, place), IMPLIED);
+            }
+        }
+    }
+
+    #[inline]
     fn add(&mut self, found: Found, position: Position) {
         match found {
             Found::Block(range, place) => self.operands.push(Operand::new(range, place, position)),
@@ -171,6 +190,7 @@ impl fmt::Display for Reach {
 }
 
 impl State {
+    #[inline]
     pub fn block_at(&self, address: u64, guard: &Guard) -> Found {
         let is_ours = owns(address);
         let foreign = if is_ours && !self.allocations.has_reservations {
@@ -206,6 +226,7 @@ impl State {
 
     /// Like [`State::block_at`], but an address that is in no block may be the end of one, or lie just
     /// before one, as with an array that is indexed from 1.
+    #[inline]
     pub fn block_near(&self, address: u64, guard: &Guard) -> Found {
         match self.block_at(address, guard) {
             Found::Nothing if owns(address) => match self.block_at(address - 1, guard) {
@@ -216,41 +237,24 @@ impl State {
         }
     }
 
-    pub fn reach(&mut self, work: &Work, context: Context) -> Reach {
-        let mut reach = Reach::default();
+    /// Overwrites `reach`, which is too large to be worth returning.
+    pub fn find_reach(&mut self, work: &Work, context: Context, reach: &mut Reach) {
+        reach.operands.clear();
+        reach.unread.clear();
+        reach.is_anywhere = false;
         match work {
-            Work::Transfers(transfers) => return self.reach_of_transfers(transfers),
+            Work::Transfers(transfers) => return reach.add_transfers(transfers),
             Work::Opaque => reach.is_anywhere = true,
-            Work::Launch(launch) => self.add_launch(launch, context, &mut reach),
-            Work::Graph(graph) => self.add_graph(graph, context, &mut reach),
+            Work::Launch(launch) => self.add_launch(launch, context, reach),
+            Work::Graph(graph) => self.add_graph(graph, context, reach),
         }
+        let may_be_table =
+            |operand: &Operand| operand.place == Place::Host || self.tables.any_in(&operand.range);
         if cfg!(feature = "unprotected") {
             reach.is_anywhere = false;
-        } else {
-            self.follow_tables(&mut reach);
+        } else if reach.operands.iter().any(may_be_table) {
+            self.follow_tables(reach);
         }
-        reach
-    }
-
-    /// A copy moves addresses without following them.
-    pub fn reach_of_transfers(&self, transfers: &[Transfer]) -> Reach {
-        let (mut reach, guard) = (Reach::default(), &epoch::pin());
-        for range in transfers.iter().flat_map(Transfer::ranges) {
-            // The driver refuses a copy that runs past its allocation, and absurd ones must cost nothing.
-            if let Some(block) = TRACKER
-                .resolve(range.start, guard)
-                .filter(|_| owns(range.start))
-            {
-                let place = Place::Paged {
-                    is_dropped: block.kind == Kind::Dropped,
-                };
-                reach.add(
-                    Found::Block(range.start..range.end.min(block.allocation.end), place),
-                    IMPLIED,
-                );
-            }
-        }
-        reach
     }
 
     fn add_launch(&mut self, launch: &Launch, context: Context, reach: &mut Reach) {
@@ -299,11 +303,11 @@ impl State {
     }
 
     fn add_variables(&mut self, kernel: &Kernel, context: Context, reach: &mut Reach) {
-        let Some(variables) = kernel
-            .module
-            .as_ref()
-            .and_then(|module| module.variables(context))
-        else {
+        let module = kernel.module.as_ref();
+        if module.is_some_and(|module| module.has_no_variables()) {
+            return;
+        }
+        let Some(variables) = module.and_then(|module| module.variables(context)) else {
             reach.is_anywhere = true;
             return;
         };

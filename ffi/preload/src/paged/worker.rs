@@ -9,7 +9,7 @@ use ulms_core::ring::{Channel, TrySendError};
 
 use super::fences::Fence;
 use super::mover::Mover;
-use super::state::{self, POLL, State};
+use super::state::{self, Locked, POLL, State};
 use crate::driver::{Context, RelaxedCapture};
 use crate::runtime;
 
@@ -34,6 +34,8 @@ pub struct Worker {
     retired: Vec<Fence>,
     mover: Mover,
     has_failed: bool,
+    /// Something has happened since the pager was last asked for orders.
+    has_news: bool,
     /// Some work has finished since the thread last looked, so more is likely soon.
     has_retired: bool,
     /// When the pager was last consulted, and whether the GPU then had nothing to do but wait.
@@ -115,7 +117,7 @@ fn run() {
         }
         if pause.is_zero() {
             continue;
-        } else if worker.is_watching() {
+        } else if worker.is_watching() || last_event.elapsed() < LONGEST_PAUSE {
             // Sleeping, where waiting on the ring would make each launch pay for a wake-up.
             std::thread::sleep((last_event.elapsed() / 32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         } else if PAUSERS.load(SeqCst) == 0
@@ -134,7 +136,11 @@ impl Worker {
         self.poll_fences();
         self.mover.tend_links();
         self.mover.unmap();
-        let mut pause = self.consult_pager();
+        let mut pause = if self.is_worth_consulting() {
+            self.consult_pager()
+        } else {
+            LONGEST_PAUSE
+        };
         // The frames of dead pages should be in time for this batch of grants.
         if self.mover.unmap() {
             pause = self.consult_pager();
@@ -166,7 +172,24 @@ impl Worker {
         }
         let pause = state.tidy_if_due().unwrap_or(IDLE_PAUSE);
         state.wake_waiters();
+        self.has_news = false;
+        if !self.mover.has_work() {
+            state.study();
+        }
         pause
+    }
+
+    /// Each look takes the lock, and the pager's memory, from the launching thread.
+    fn is_worth_consulting(&self) -> bool {
+        self.has_news
+            || self.has_unreported()
+            || self
+                .last_look
+                .is_none_or(|(then, _)| then.elapsed() > LONGEST_PAUSE)
+    }
+
+    fn has_unreported(&self) -> bool {
+        !(self.retired.is_empty() && self.mover.ended.is_empty())
     }
 
     fn is_watching(&self) -> bool {
@@ -180,6 +203,7 @@ impl Worker {
     }
 
     fn accept(&mut self, message: Option<Fence>) {
+        self.has_news = true;
         let Some(fence) = message else { return };
         match self
             .fences
@@ -210,7 +234,8 @@ impl Worker {
         std::mem::take(&mut state.fences.overflow)
             .into_iter()
             .for_each(|fence| self.accept(Some(fence)));
-        self.has_retired |= !(self.retired.is_empty() && self.mover.ended.is_empty());
+        self.has_retired |= self.has_unreported();
+        self.has_news |= self.has_unreported();
         self.retired.drain(..).for_each(|fence| state.retire(fence));
         for (job, outcome) in self.mover.ended.drain(..) {
             match outcome {
@@ -249,6 +274,22 @@ impl Worker {
             .fences
             .extract_if(.., |queue| queue[0].lane.context == context);
         of_context.flatten().for_each(|fence| state.retire(fence));
+    }
+}
+
+impl Locked {
+    /// Brings a forecast that has fallen behind up to date, while launches go on.
+    fn study(&mut self) {
+        let lent = self
+            .devices
+            .iter_mut()
+            .find_map(|(&ordinal, device)| Some((ordinal, device.pager.as_mut()?.lend_study()?)));
+        if let Some((ordinal, mut study)) = lent {
+            self.unlocked(|| study.run());
+            if let Some(pager) = self.pager(ordinal) {
+                pager.return_study(study);
+            }
+        }
     }
 }
 
