@@ -70,20 +70,12 @@ static uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return
 
 enum { PAGE_BYTES = 2 << 20, CAPACITY = PAGE_BYTES / 16 * 15, SECTOR_BYTES = PAGE_BYTES / 64 };
 static uint4 page[PAGE_BYTES / 16], restored[PAGE_BYTES / 16], staging[PAGE_BYTES / 16];
-static uint4 slot[PAGE_BYTES / 16];
-static u64 packed_units;
 static Mailbox mailbox;
 static u64 sectors;
 static unsigned running;
 
 static void pack(void) { ulms_pack(page, staging, sectors, &mailbox), running--; }
 static void unpack(void) { ulms_unpack(restored, staging, sectors, &mailbox), running--; }
-
-static void send(void) {
-    Tail *tail = (Tail *)(staging + CAPACITY / 16);
-    ulms_send(staging, slot, packed_units, ~0ull, __builtin_ctz(SECTOR_BYTES / 16), tail, &mailbox);
-    running--;
-}
 
 static void run_block(void (*kernel)(void)) {
     static char stacks[THREADS][STACK_BYTES];
@@ -134,8 +126,6 @@ int main(int count, char **arguments) {
         CHECK(sectors >> sector & 1 ? !memcmp(restored + at, page + at, SECTOR_BYTES)
                                     : restored[at].x == 0xa5a5a5a5);
     }
-    packed_units = report.packed_bytes / 16;
-    launch(send, 0);
     FILE *file = fopen(arguments[4], "wb");
-    CHECK(file && fwrite(slot, report.packed_bytes, 1, file) && !fclose(file));
+    CHECK(file && fwrite(staging, report.packed_bytes, 1, file) && !fclose(file));
 }

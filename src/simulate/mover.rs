@@ -2,7 +2,6 @@
 //!
 //! The driver grants access to a mapping with the copy engine that also copies to the host. So a
 //! grant waits for the outbound queue to empty, and grants go in batches between the evictions.
-//! While pages are packed a kernel sends them out, which holds up no grant but slows each one.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -11,12 +10,12 @@ use ulms_core::paging::{GRANTS_IN_A_BATCH, Move, MoveKind, OUTBOUND_BYTES, Pager
 use super::Event;
 use super::link::{Direction, Link, Speeds};
 use super::machine::Observer;
-use super::packing::{Packer, SENDING_SHARE};
+use super::packing::Packer;
 
 /// In nanoseconds.
 const GRANT: f64 = 36_000.0;
 const UNMAP: f64 = 31_000.0;
-const EITHER_WHILE_SENDING: f64 = 82_000.0;
+
 const COPY_CALL: f64 = 8_000.0;
 /// Launching a packing kernel, and asking whether it has ended.
 const KERNEL_CALLS: f64 = 12_000.0;
@@ -50,10 +49,7 @@ pub struct Mover {
 }
 
 impl Mover {
-    pub fn new(page_bytes: u64, mut speeds: Speeds, packer: Packer) -> Self {
-        if packer.is_on() {
-            speeds.link_out *= SENDING_SHARE;
-        }
+    pub fn new(page_bytes: u64, speeds: Speeds, packer: Packer) -> Self {
         Self {
             time: 0.0,
             link: Link::new(speeds),
@@ -130,7 +126,7 @@ impl Mover {
                 bytes: copy.bytes,
             });
             if copy.direction == Direction::Out {
-                self.time += self.mapping_cost(UNMAP);
+                self.time += UNMAP;
             }
             self.ended.push(copy.page);
         }
@@ -139,7 +135,7 @@ impl Mover {
     fn discard(&mut self) {
         for order in std::mem::take(&mut self.discards) {
             self.host_mapped.remove(&order.page);
-            self.time += self.mapping_cost(UNMAP);
+            self.time += UNMAP;
             self.ended.push(order.page);
         }
     }
@@ -152,10 +148,7 @@ impl Mover {
             if self.host_mapped.remove(&order.page) {
                 self.time += UNMAP;
             }
-            if !self.packer.is_on() {
-                self.time = self.link.drain(self.time, Direction::Out);
-            }
-            self.time += self.mapping_cost(GRANT);
+            self.time = self.link.drain(self.time, Direction::Out) + GRANT;
             if order.kind == MoveKind::Fetch {
                 self.copy(order, Direction::In);
             } else {
@@ -163,15 +156,6 @@ impl Mover {
                     .extend((order.kind == MoveKind::MapHost).then_some(order.page));
                 self.ended.push(order.page);
             }
-        }
-    }
-
-    fn mapping_cost(&self, usual: f64) -> f64 {
-        let is_sending = self.packer.is_on() && self.link.queued_bytes(Direction::Out) > 0;
-        if is_sending {
-            EITHER_WHILE_SENDING
-        } else {
-            usual
         }
     }
 

@@ -5,8 +5,6 @@ use ulms_core::paging::{Move, MoveKind, Pager};
 
 /// An H100 packs or unpacks this many bytes in a nanosecond while the link is busy, using all of the GPU.
 const KERNEL_SPEED: f64 = 220.0;
-/// The kernel that sends pages out reaches this share of the copy engine's speed.
-pub const SENDING_SHARE: f64 = 0.93;
 
 /// Two shares from a real run's statistics. With neither, pages move as they are.
 #[derive(Clone, Copy, clap::Args)]
@@ -50,7 +48,7 @@ impl Packer {
         }
     }
 
-    pub fn is_on(&self) -> bool {
+    fn is_on(&self) -> bool {
         self.buffers > 0
     }
 

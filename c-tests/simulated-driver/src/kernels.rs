@@ -60,7 +60,7 @@ pub fn twin(name: &str) -> Option<Twin> {
         },
         "ulms_find_addresses" => |launch, bus| find_addresses(bus, launch.words(0)),
         "ulms_pack" => crate::packing::pack,
-        "ulms_send" => crate::packing::send,
+
         "ulms_unpack" => crate::packing::unpack,
         PAUSE => |_, _| Ok(()),
         _ => return None,

@@ -70,20 +70,6 @@ fn leave(bus: &mut Bus, mailbox: u64) -> Result<(), Fault> {
     bus.write(mailbox + 8, &[1])
 }
 
-pub fn send(launch: &Launch, bus: &mut Bus) -> Result<(), Fault> {
-    let [from, to, units, data, sector_shift, tail, mailbox] = launch.words(0);
-    if enter(bus, tail, mailbox)?.is_none() {
-        return Ok(());
-    }
-    for run in Sectors(data).runs((64 * UNIT_BYTES as u64) << sector_shift) {
-        let end = run.end.min(units * UNIT_BYTES as u64);
-        let mut bytes = vec![0; end.saturating_sub(run.start) as usize];
-        bus.read(from + run.start, &mut bytes)?;
-        bus.write(to + run.start, &bytes)?;
-    }
-    leave(bus, mailbox)
-}
-
 pub fn pack(launch: &Launch, bus: &mut Bus) -> Result<(), Fault> {
     let Some(task) = Task::enter(launch, bus)? else {
         return Ok(());

@@ -50,13 +50,13 @@ fn cases_pass_on_packed_pages() {
 }
 
 #[test]
-fn frozen_weights_stop_being_written() {
+fn frozen_weights_are_written_once() {
     let run = packed("packing/frozen_weights").succeed();
     assert_tidy(&run);
     assert!(run.stat("bytes_out") > 4 * WEIGHTS, "{run}");
-    // So few slots are spare that the first copies are lost, and only then are more pinned.
+    // The sum changes, and leaves once or twice.
     assert!(
-        written(&run) < 2 * WEIGHTS,
+        written(&run) <= WEIGHTS + WEIGHTS / 4,
         "{} bytes were written in {run}",
         written(&run)
     );
@@ -69,7 +69,7 @@ fn frozen_weights_stop_being_written() {
 
 #[test]
 fn kernels_that_never_start_are_done_without() {
-    check_all(["ulms_pack", "ulms_send", "ulms_unpack"], |kernel| {
+    check_all(["ulms_pack", "ulms_unpack"], |kernel| {
         let run = sparse(paged("packing/odd_lengths"))
             .driver("STARVED", kernel)
             .env("ULMS_LOG_LEVEL", "debug")
@@ -111,10 +111,10 @@ fn packing_stops_when_it_saves_nothing() {
         .env("ULMS_GPU_MEMORY", "400MiB")
         .driver("COPY_US", "2000")
         .succeed();
-    let sent = run.log().matches("ran kernel=ulms_send").count() as u64;
+    let packed = run.log().matches("ran kernel=ulms_pack").count() as u64;
     let evicted = run.stat("bytes_out") / (4 * MIB);
     assert!(
-        0 < sent && sent < evicted / 2,
-        "{sent} of {evicted} were sent by a kernel in {run}"
+        0 < packed && packed < evicted / 2,
+        "{packed} of {evicted} were packed in {run}"
     );
 }

@@ -10,7 +10,7 @@ use rustc_hash::FxBuildHasher;
 enum Worth {
     Blank,
     Copy,
-    ProvenCopy,
+    SteadyCopy,
 }
 
 /// A slot's worth, and then when it was freed.
@@ -35,11 +35,11 @@ impl<Slot> Default for SpareSlots<Slot> {
 }
 
 impl<Slot> SpareSlots<Slot> {
-    /// Adds a slot that holds a copy of `page`. A proven page has left unchanged before.
-    pub fn keep(&mut self, slot: Slot, page: u64, is_proven: bool) {
+    /// Adds a slot that holds a copy of `page`. A steady page is expected to leave unchanged.
+    pub fn keep(&mut self, slot: Slot, page: u64, is_steady: bool) {
         self.forget(page);
-        let worth = if is_proven {
-            Worth::ProvenCopy
+        let worth = if is_steady {
+            Worth::SteadyCopy
         } else {
             Worth::Copy
         };
@@ -56,6 +56,13 @@ impl<Slot> SpareSlots<Slot> {
     /// The slot with the page's copy, or else the least valuable one.
     pub fn take_for(&mut self, page: u64) -> Option<Slot> {
         self.take_copy(page).or_else(|| self.pop_if(|_| true))
+    }
+
+    /// Whether [`SpareSlots::take_for`] would overwrite the copy of another page that is steady.
+    pub fn would_lose_steady_copy(&self, page: u64) -> bool {
+        let first = self.ranked.keys().next();
+        first.is_some_and(|&(worth, _)| worth == Worth::SteadyCopy)
+            && !self.copies.contains_key(&page)
     }
 
     /// The least valuable slot, if `is_wanted` accepts it.
@@ -93,15 +100,20 @@ mod tests {
     #[test]
     fn a_page_gets_its_own_copy_or_the_least_valuable_slot() {
         let mut slots = SpareSlots::default();
-        slots.keep("proven", 1, true);
+        slots.keep("steady", 1, true);
         slots.keep("old", 2, false);
         slots.keep("own", 3, false);
         slots.keep("new", 4, false);
         slots.keep("dead", 5, true);
         slots.extend(["blank"]);
         slots.forget(5);
-        let taken = [3, 3, 9, 9, 2, 9].map(|page| slots.take_for(page).unwrap());
-        assert_eq!(taken, ["own", "blank", "dead", "old", "new", "proven"]);
+        let taken = [3, 3, 9, 9, 2].map(|page| {
+            assert!(!slots.would_lose_steady_copy(page));
+            slots.take_for(page).unwrap()
+        });
+        assert_eq!(taken, ["own", "blank", "dead", "old", "new"]);
+        assert!(slots.would_lose_steady_copy(9) && !slots.would_lose_steady_copy(1));
+        assert_eq!(slots.take_for(9), Some("steady"));
         assert_eq!(slots.take_for(1), None);
     }
 }

@@ -1,4 +1,4 @@
-//! Which pages are not worth packing, going by how it went before.
+//! Which pages are worth packing, and whose copies are worth keeping, going by how it went before.
 
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
@@ -14,6 +14,20 @@ struct Record {
     evictions: u8,
     /// Part of its last fingerprint, which guides decisions and never stands for its data.
     digest: Option<u64>,
+    /// It differed from its copy when it last left.
+    has_changed: bool,
+    has_ever_changed: bool,
+}
+
+/// How a page that was written out compares with the time before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Write {
+    /// It holds the same, so a copy would have served.
+    Repeat,
+    /// It has changed, which it had never been seen to do.
+    FirstChange,
+    /// It has changed again, or holds new blocks.
+    Other,
 }
 
 /// A record for each page that has been evicted.
@@ -37,9 +51,38 @@ impl Verdicts {
         self.of(page).evictions = TRIES;
     }
 
-    /// The page was written out. True if it held the same last time, so a copy would have served.
-    pub fn note_write(&mut self, page: u64, digest: u64) -> bool {
-        self.of(page).digest.replace(digest) == Some(digest)
+    /// The page was written out.
+    pub fn note_write(&mut self, page: u64, digest: u64) -> Write {
+        let record = self.of(page);
+        let before = record.digest.replace(digest);
+        record.has_changed = before.is_some_and(|before| before != digest);
+        if before == Some(digest) {
+            Write::Repeat
+        } else if record.has_changed && !core::mem::replace(&mut record.has_ever_changed, true) {
+            Write::FirstChange
+        } else {
+            Write::Other
+        }
+    }
+
+    /// The page was fetched. True if it is *steady*: expected to leave as it came, which is assumed
+    /// until it does otherwise.
+    pub fn note_fetch(&mut self, page: u64, digest: u64) -> bool {
+        let record = self.of(page);
+        record.digest = Some(digest);
+        !record.has_changed
+    }
+
+    /// A block in the page was dropped, so what comes next has no past.
+    pub fn note_drop(&mut self, page: u64) {
+        if let Some(record) = self.0.get_mut(&page) {
+            (record.digest, record.has_changed) = (None, false);
+        }
+    }
+
+    /// Whether the page has moved while packing was on.
+    pub fn knows(&self, page: u64) -> bool {
+        self.0.contains_key(&page)
     }
 
     fn of(&mut self, page: u64) -> &mut Record {
@@ -61,5 +104,28 @@ mod tests {
         assert!(verdicts.should_try(1));
         verdicts.note_loss(1);
         assert!(!verdicts.should_try(1));
+    }
+
+    #[test]
+    fn a_page_is_steady_unless_it_changed_last_time() {
+        let mut verdicts = Verdicts::default();
+        let mut round_trip = |digest| {
+            (
+                verdicts.note_write(1, digest),
+                verdicts.note_fetch(1, digest),
+            )
+        };
+        assert_eq!(
+            [5, 6, 6, 7].map(&mut round_trip),
+            [
+                (Write::Other, true),
+                (Write::FirstChange, false),
+                (Write::Repeat, true),
+                (Write::Other, false)
+            ]
+        );
+        verdicts.note_drop(1);
+        assert_eq!(verdicts.note_write(1, 8), Write::Other);
+        assert!(verdicts.note_fetch(1, 8));
     }
 }

@@ -48,8 +48,8 @@ pub fn page_bytes_for(budget: u64) -> u64 {
 pub const BATCH_BYTES: u64 = 16 << 20;
 /// A batch also closes at this length.
 pub const BATCH_OPERATIONS: usize = 64;
-/// What may be queued outbound, and so how long a mapping may wait for the copy engine: about 1 ms.
-pub const OUTBOUND_BYTES: u64 = 48 << 20;
+/// What may be queued outbound, and so how long a mapping may wait for the copy engine: under 1 ms.
+pub const OUTBOUND_BYTES: u64 = 32 << 20;
 /// Mappings made in a row. More would leave both directions of the link unattended.
 pub const GRANTS_IN_A_BATCH: usize = 8;
 

@@ -4,7 +4,7 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::pages::{List, Page, PageId, Pages, Place};
-use super::{Access, Move, MoveKind, Pager, Sectors, Ticket};
+use super::{Access, GRANTS_IN_A_BATCH, Move, MoveKind, Pager, Sectors, Ticket};
 
 /// Copies in flight per direction: enough to keep the link busy while the engine maps pages,
 /// few enough that an urgent copy does not queue for long.
@@ -216,12 +216,13 @@ impl Pager {
         self.best_spare().map(|id| (id, MoveKind::Discard))
     }
 
-    /// Gives an idle page a frame, or else frees a spare one for it.
+    /// Gives an idle page a frame, or else frees spare ones for it and for the rest of its batch.
     fn bring_in(&self, id: PageId) -> Choice {
         let tally = self.pages.tally();
+        let coming = self.free_frames() + (tally.leaving - tally.evictions) as isize;
         if self.free_frames() > 0 {
             Some((id, arrival(&self.pages[id])))
-        } else if self.free_frames() + (tally.leaving - tally.evictions) as isize <= 0 {
+        } else if coming < self.service.frames_wanted().clamp(1, GRANTS_IN_A_BATCH) as isize {
             self.discard_spare()
         } else {
             None

@@ -223,7 +223,8 @@ impl Device {
         Err(CUDA_ERROR_OUT_OF_MEMORY)
     }
 
-    fn slots_wanted(&self) -> (usize, usize) {
+    /// The least that works, and enough to be fast.
+    pub fn slots_wanted(&self) -> (usize, usize) {
         match slots_for(self.needed_pages(), self.usable_frames(), self.page_bytes) {
             (0, 0) => (0, 0),
             (required, wanted) => (required, wanted + self.most_buffers()),

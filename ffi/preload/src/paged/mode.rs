@@ -407,11 +407,14 @@ pub fn block_created(range: Range<u64>) {
 /// The framework has dropped a tensor.
 #[inline]
 pub fn block_dropped(range: Range<u64>) {
-    if owns(range.start) && GATE.is_paging_after_report() {
-        lock()
-            .pager_at(range.start)
-            .into_iter()
-            .for_each(|pager| pager.block_dropped(range.clone()));
+    if owns(range.start)
+        && GATE.is_paging_after_report()
+        && let Ok(device) = lock().device_at(range.start)
+    {
+        device.forget_copies(&range);
+        if let Some(pager) = &mut device.pager {
+            pager.block_dropped(range);
+        }
     }
 }
 

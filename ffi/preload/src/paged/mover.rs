@@ -3,7 +3,6 @@
 //! The driver writes page tables with the copy engine that also copies to the host. So granting access
 //! to a mapping waits until no outbound copy is queued, and the outbound link stands still meanwhile.
 //! Grants therefore go in batches between batches of evictions, and all else happens while those run.
-//! While pages are being packed, a kernel sends them out instead, and grants need not wait.
 
 use std::collections::VecDeque;
 
@@ -14,9 +13,6 @@ use super::moves::{Direction, Job};
 use super::packing::{Kernel, Step};
 use crate::driver::{Context, Event, Result, Stream};
 
-/// Enough to keep the link busy between two of the program's kernels. Each takes room on the GPU.
-const SENDS_AT_ONCE: usize = 3;
-
 #[derive(Default)]
 pub struct Mover {
     discards: Vec<Job>,
@@ -26,8 +22,6 @@ pub struct Mover {
     grants: VecDeque<Job>,
     evictions: VecDeque<Job>,
     links: Vec<Link>,
-    /// Evictions that wait for their turn to be sent by a kernel.
-    sends: VecDeque<Job>,
     /// Moves that wait for a kernel of ours, each with an event behind it.
     kernels: Vec<(Job, Context, Event)>,
     /// The data has left, and the page is still to be unmapped.
@@ -63,7 +57,7 @@ impl Mover {
 
     /// Whether some move waits for the GPU: for a copy, a kernel, or its turn at either.
     pub fn is_copying(&self) -> bool {
-        !(self.kernels.is_empty() && self.sends.is_empty() && self.evictions.is_empty())
+        !(self.kernels.is_empty() && self.evictions.is_empty())
             || self.links.iter().any(|link| !link.copies.is_empty())
     }
 
@@ -126,7 +120,7 @@ impl Mover {
             let queued: u64 = link
                 .iter()
                 .flat_map(|link| &link.copies)
-                .map(|(job, _)| job.bytes())
+                .map(|(job, _)| job.bytes_copied())
                 .sum();
             if queued >= OUTBOUND_BYTES {
                 return;
@@ -170,19 +164,6 @@ impl Mover {
                 Err(error) => self.end(job, Err(error)),
             }
         }
-        let is_sending = |(job, ..): &&(Job, Context, Event)| job.step() == Step::Run(Kernel::Send);
-        while let Some(device) = self.sends.front().map(|job| job.device)
-            && self
-                .kernels
-                .iter()
-                .filter(is_sending)
-                .filter(|(job, ..)| job.device == device)
-                .count()
-                < SENDS_AT_ONCE
-            && let Some(job) = self.sends.pop_front()
-        {
-            self.launch(job, Kernel::Send);
-        }
     }
 
     fn begin(&mut self, mut job: Job) {
@@ -196,7 +177,7 @@ impl Mover {
             _ if outcome.is_err() => self.end(job, outcome),
             Step::Copy(Direction::In) => self.copy(job, Direction::In),
             Step::Copy(Direction::Out) => self.evictions.push_back(job),
-            Step::Run(Kernel::Send) => self.sends.push_back(job),
+
             Step::Run(kernel) => self.launch(job, kernel),
             Step::Conclude if job.kind() == MoveKind::Evict => self.copied.push(job),
             Step::Conclude => self.end(job, outcome),

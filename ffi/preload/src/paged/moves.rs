@@ -86,9 +86,7 @@ impl Device {
                 backing.frame = before.frame.or_else(|| self.stock.free_frames.pop())
             }
             MoveKind::Evict | MoveKind::MapHost => {
-                backing.slot = before
-                    .slot
-                    .or_else(|| self.stock.free_slots.take_for(order.page))
+                backing.slot = before.slot.or_else(|| self.take_slot(order.page))
             }
             MoveKind::Discard => {}
         }
@@ -156,9 +154,9 @@ impl Job {
         self.order.kind
     }
 
-    /// The data in its page.
-    pub fn bytes(&self) -> u64 {
-        self.order.data.bytes(self.page_bytes)
+    /// What it has queued on the link.
+    pub fn bytes_copied(&self) -> u64 {
+        self.route.bytes_copied
     }
 
     /// The mapping that comes before the route.

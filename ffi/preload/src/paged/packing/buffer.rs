@@ -5,10 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use cuda_sys_shim::cuda::*;
 use rustix::rand::{GetRandomFlags, getrandom};
-use ulms_core::packing::{
-    format::{BLOCK_BYTES, UNIT_BYTES},
-    most_packed_bytes,
-};
+use ulms_core::packing::{format::BLOCK_BYTES, most_packed_bytes};
 use ulms_core::paging::Sectors;
 
 use crate::driver::{Context, Event, Function, Result, Stream, output};
@@ -17,8 +14,6 @@ const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 /// The kernels have these two built in.
 const WARPS: u32 = 4;
 const COUNTER_BYTES: usize = 48;
-/// Two such thread blocks fill the link. More only make mapping calls slower.
-const SEND_SHAPE: (u32, u32) = (2, 512);
 /// Enough for the fingerprint of a 16 MiB page, and no more than a sixteenth of a 2 MiB one.
 const KEY_BYTES: usize = 80 << 10;
 const TAIL_BYTES: usize = COUNTER_BYTES + KEY_BYTES;
@@ -39,8 +34,7 @@ pub type Fingerprint = [u64; 4];
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kernel {
     Pack,
-    /// Copies to the host with no copy engine.
-    Send,
+
     Unpack,
 }
 
@@ -69,7 +63,7 @@ pub struct Buffer {
     pub has_tail: bool,
     page_bytes: u64,
     stream: Stream,
-    functions: [Function; 3],
+    functions: [Function; 2],
     /// Both are in pinned host memory.
     mailbox: u64,
     tail: u64,
@@ -85,7 +79,6 @@ impl Buffer {
             let module = output(|module| unsafe { cuModuleLoadData(module, PTX.as_ptr().cast()) })?;
             let functions = [
                 Function::in_module(module, c"ulms_pack")?,
-                Function::in_module(module, c"ulms_send")?,
                 Function::in_module(module, c"ulms_unpack")?,
             ];
             let bytes = mailbox_bytes + TAIL_BYTES;
@@ -120,49 +113,16 @@ impl Buffer {
         unsafe { &*(self.mailbox as *const Mailbox) }
     }
 
-    /// Packs a page into the buffer, or unpacks it from there.
+    /// Queues the packing of a page into the buffer, or its unpacking from there, and then the event.
+    /// Nothing is left running after a failure.
     ///
     /// # Safety
     /// The buffer stays mapped and otherwise unused until the event has passed, and the page until
     /// then or until the kernel is withdrawn.
-    pub unsafe fn convert(&mut self, kernel: Kernel, page: u64, data: Sectors) -> Result {
+    pub unsafe fn launch(&mut self, kernel: Kernel, page: u64, data: Sectors) -> Result {
         let blocks = (self.page_bytes / BLOCK_BYTES as u64) as u32 / WARPS;
         let arguments = [page, self.address, data.0, self.mailbox];
-        // SAFETY: the arguments match both kernels, and the rest is the caller's.
-        unsafe { self.launch(kernel, (blocks, 32 * WARPS), arguments) }
-    }
-
-    /// Copies what `data` has of the first `bytes` of one page to another.
-    ///
-    /// # Safety
-    /// As for [`Self::convert`], with both pages.
-    pub unsafe fn send(&mut self, to: u64, from: u64, bytes: u64, data: Sectors) -> Result {
-        let [units, sector_units] =
-            [bytes, self.page_bytes / 64].map(|bytes| bytes / UNIT_BYTES as u64);
-        let arguments = [
-            from,
-            to,
-            units,
-            data.0,
-            sector_units.ilog2().into(),
-            self.tail_address(),
-            self.mailbox,
-        ];
-        // SAFETY: the arguments match the kernel, and the rest is the caller's.
-        unsafe { self.launch(Kernel::Send, SEND_SHAPE, arguments) }
-    }
-
-    fn tail_address(&self) -> u64 {
-        self.address + most_packed_bytes(self.page_bytes)
-    }
-
-    /// Queues a kernel, and the event behind it. Nothing is left running after a failure.
-    unsafe fn launch<const N: usize>(
-        &mut self,
-        kernel: Kernel,
-        (blocks, threads): (u32, u32),
-        arguments: [u64; N],
-    ) -> Result {
+        let tail = self.address + most_packed_bytes(self.page_bytes);
         let mailbox = self.mailbox();
         for flag in [&mailbox.withdrawn, &mailbox.entered, &mailbox.done] {
             flag.store(0, SeqCst);
@@ -171,11 +131,13 @@ impl Buffer {
         let queued = context.within(|| {
             if !self.has_tail {
                 // SAFETY: the caller's, and the source never changes.
-                unsafe { stream.copy(self.tail_address(), self.tail, TAIL_BYTES as u64) }?;
+                unsafe { stream.copy(tail, self.tail, TAIL_BYTES as u64) }?;
                 self.has_tail = true;
             }
-            // SAFETY: the caller's.
-            unsafe { self.functions[kernel as usize].launch(blocks, threads, arguments, stream) }?;
+            // SAFETY: the arguments match both kernels, and the rest is the caller's.
+            unsafe {
+                self.functions[kernel as usize].launch(blocks, 32 * WARPS, arguments, stream)
+            }?;
             self.event.record(stream)
         });
         queued.inspect_err(|_| context.wait_out(stream))

@@ -1,4 +1,4 @@
-// Packs a page into a staging buffer, sends it to the host, and unpacks it again. core/src/packing/format.rs states the
+// Packs a page into a staging buffer, and unpacks it again. core/src/packing/format.rs states the
 // format. One warp handles one block. The file is also valid C, which is how the tests run it.
 //
 // After a change: c-tests/clients/regenerate-ptx.py ffi/preload/src/paged/packing/kernels.cu
@@ -440,16 +440,5 @@ KERNEL void ulms_unpack(uint4 *page, uint4 *staging, u64 sectors, Mailbox *mailb
         else if (words[0] % 4 == FLOAT16) decode(block, words, FLOAT16);
         else decode(block, words, BYTE);
     }
-    leave(tail, mailbox, 0);
-}
-
-// Copies the units that lie in `sectors`. A few thread blocks of any size fill the link.
-KERNEL void ulms_send(const uint4 *from, uint4 *to, u64 units, u64 sectors, u64 sector_shift,
-                      Tail *tail, Mailbox *mailbox) {
-    if (enter(tail, mailbox))
-#pragma unroll 1
-        for (u32 unit = blockIdx.x * blockDim.x + threadIdx.x; unit < (u32)units;
-             unit += gridDim.x * blockDim.x)
-            if (sectors >> (unit >> (u32)sector_shift) & 1) to[unit] = from[unit];
     leave(tail, mailbox, 0);
 }

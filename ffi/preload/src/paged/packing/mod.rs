@@ -3,6 +3,7 @@
 //! follows a [`route`] of kernels and copies.
 
 mod buffer;
+mod copies;
 mod route;
 
 use std::collections::VecDeque;
@@ -49,8 +50,8 @@ pub struct Packer {
     /// when that was decided.
     useful: Option<(usize, Instant)>,
     verdicts: Verdicts,
-    /// Needless writes that more slots would have saved, and for which none has been added yet.
-    copies_lost: usize,
+    /// Copies that seemed worth keeping and were not, so that any slots added for them can go.
+    surplus_slots: usize,
 }
 
 impl Packer {
@@ -109,7 +110,7 @@ impl Device {
 
     /// Borrows or returns frames, as far as can be done now.
     pub fn balance_staging(&mut self) {
-        self.add_slots_for_copies();
+        self.shed_surplus_slots();
         let wanted = self.buffers_wanted();
         let packer = &mut self.packer;
         let has_left = |(buffer, _): &mut Staging| {
@@ -135,19 +136,6 @@ impl Device {
             packer.borrowed += 1;
         }
         self.claim_for_staging(wanted);
-    }
-
-    /// Leaves at least as much of the host limit as it has taken, for the other devices.
-    fn add_slots_for_copies(&mut self) {
-        let lost = std::mem::take(&mut self.packer.copies_lost);
-        if let Some(context) = self.packer.context.filter(|_| lost > 0) {
-            let most = (self.needed_pages() + LEAST_SPARE_SLOTS).min(self.slot_limit() / 2);
-            if most > self.stock.slots {
-                self.stock
-                    .add_slots(lost.min(most - self.stock.slots), context);
-                self.announce_capacity();
-            }
-        }
     }
 
     /// Returns idle frames until `most` are borrowed. True if no more than that are.
@@ -190,8 +178,10 @@ impl Device {
     }
 
     fn wants_staging(&self, order: Move) -> bool {
+        let is_packing = self.packer.is_working() && self.packer.is_packing();
         match order.kind {
-            MoveKind::Evict => self.packer.is_working() && self.packer.is_packing(),
+            MoveKind::Evict => is_packing,
+            MoveKind::Fetch if is_packing && self.lacks_fingerprint(order) => true,
             _ => self.must_unpack(order),
         }
     }

@@ -1,21 +1,21 @@
 //! The steps by which one move gets its data across the link.
 //!
-//! Out: pack; then send the packed bytes, the page itself, or nothing. In: copy, and then unpack if
-//! need be. No route depends on a kernel: one that does not start is withdrawn, and then the page
-//! leaves as it is, or the host unpacks it.
+//! Out: pack; then send the packed bytes, the page itself, or nothing. In: copy; then unpack, or
+//! take the fingerprint of a page that left before packing began. No route depends on a kernel: one
+//! that does not start is withdrawn, and then the page leaves as it is, or the host unpacks it.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::packing::{format, most_packed_bytes};
+use ulms_core::packing::{Write, format, most_packed_bytes};
 use ulms_core::paging::{Move, MoveKind, Sectors};
 
 use super::Staging;
 use super::buffer::{Fingerprint, Kernel, Report};
 use crate::driver::{Context, Event, Result, Stream};
 use crate::paged::device::Device;
-use crate::paged::moves::{Backing, Direction};
+use crate::paged::moves::Direction;
 use crate::paged::stock::{self, Slot};
 use crate::runtime::counters;
 
@@ -27,9 +27,7 @@ const KERNEL_PATIENCE: Duration = Duration::from_millis(250);
 pub struct Contents {
     packed_bytes: Option<u64>,
     /// Known if the page went through the packing kernel, whether or not it shrank.
-    identity: Option<(Sectors, Fingerprint)>,
-    /// The page has been seen to leave twice with the same data.
-    is_proven: bool,
+    pub(super) identity: Option<(Sectors, Fingerprint)>,
 }
 
 impl Contents {
@@ -55,7 +53,7 @@ pub struct Route {
     outgoing: Contents,
     /// Set until the host has seen the kernel end.
     launched_at: Option<Instant>,
-    bytes_copied: u64,
+    pub bytes_copied: u64,
 }
 
 /// The step that moves a page as it is.
@@ -68,14 +66,22 @@ fn plain_step(kind: MoveKind) -> Step {
 }
 
 impl Device {
+    /// What a move that reads a slot finds there.
+    pub(super) fn incoming(&self, order: Move) -> Option<Contents> {
+        let is_read =
+            matches!(order.kind, MoveKind::Fetch | MoveKind::MapHost) && order.data.0 != 0;
+        Some(
+            self.backing
+                .get(&order.page)
+                .filter(|_| is_read)?
+                .slot?
+                .contents,
+        )
+    }
+
     pub(super) fn must_unpack(&self, order: Move) -> bool {
-        let slot = self
-            .backing
-            .get(&order.page)
-            .and_then(|backing| backing.slot);
-        matches!(order.kind, MoveKind::Fetch | MoveKind::MapHost)
-            && order.data.0 != 0
-            && slot.is_some_and(|slot| slot.contents.is_packed())
+        self.incoming(order)
+            .is_some_and(|contents| contents.is_packed())
     }
 
     pub(super) fn route(&mut self, order: Move, staging: Option<Staging>) -> Route {
@@ -83,7 +89,7 @@ impl Device {
             (MoveKind::Evict, Some(_)) if self.packer.verdicts.should_try(order.page) => {
                 Step::Run(Kernel::Pack)
             }
-            (MoveKind::Evict, Some(_)) => Step::Run(Kernel::Send),
+            (MoveKind::Evict, _) => Step::Copy(Direction::Out),
             (_, Some(_)) => Step::Copy(Direction::In),
             _ if self.must_unpack(order) => Step::Run(Kernel::Unpack),
             _ => plain_step(order.kind),
@@ -123,35 +129,18 @@ impl Device {
         } else if !was_staged {
             return packer.payoff.note_plain();
         }
-        let is_repeat = (route.outgoing.identity)
-            .is_some_and(|(_, [digest, ..])| packer.verdicts.note_write(page, digest));
-        if is_repeat
-            && let Some(Backing {
-                slot: Some(slot), ..
-            }) = self.backing.get_mut(&page)
-        {
-            slot.contents.is_proven = true;
-            packer.copies_lost += 1;
-        }
+        let written = (route.outgoing.identity)
+            .map(|(_, [digest, ..])| packer.verdicts.note_write(page, digest));
+        packer.surplus_slots += usize::from(written == Some(Write::FirstChange));
         // A repeat would have been saved had its copy been kept, as the next one will be.
-        let saved = if is_repeat { bytes } else { saved };
+        let saved = if written == Some(Write::Repeat) {
+            bytes
+        } else {
+            saved
+        };
         packer.payoff.note_packed(bytes, saved, pages);
         if saved > 0 {
             packer.verdicts.note_saving(page);
-        }
-    }
-
-    /// Frees a page's slot, which may spare the page its next write.
-    pub fn free_slot(&mut self, slot: Slot, order: Move) {
-        let Contents {
-            identity,
-            is_proven,
-            ..
-        } = slot.contents;
-        if order.kind == MoveKind::Fetch && identity.is_some() {
-            self.stock.free_slots.keep(slot, order.page, is_proven);
-        } else {
-            self.stock.free_slots.extend([slot]);
         }
     }
 }
@@ -189,8 +178,9 @@ impl Route {
                 slot.contents = self.outgoing;
                 Step::Conclude
             }
-            _ if self.staging.is_some() && slot.contents.is_packed() => Step::Run(Kernel::Unpack),
-            _ => Step::Conclude,
+            _ if self.staging.is_none() => Step::Conclude,
+            _ if slot.contents.is_packed() => Step::Run(Kernel::Unpack),
+            _ => Step::Run(Kernel::Pack),
         };
     }
 
@@ -198,22 +188,14 @@ impl Route {
     pub fn launch(&mut self, kernel: Kernel, slot: &mut Slot) -> Option<(Context, Event)> {
         let (buffer, _) = self.staging.as_mut()?;
         let Move { page, kind, data } = self.order;
-        if kernel == Kernel::Send {
-            slot.contents = Contents::default();
-        }
+        let page = if kind == MoveKind::MapHost {
+            slot.alias
+        } else {
+            page
+        };
         // SAFETY: the move owns the page and the slot until the kernel has ended or been withdrawn,
         // and in the second case the packer sets the buffer aside.
-        let queued = unsafe {
-            match (kernel, self.outgoing.packed_bytes) {
-                (Kernel::Send, Some(bytes)) => {
-                    buffer.send(slot.alias, buffer.address, bytes, Sectors(u64::MAX))
-                }
-                (Kernel::Send, None) => buffer.send(slot.alias, page, self.page_bytes, data),
-                _ if kind == MoveKind::MapHost => buffer.convert(kernel, slot.alias, data),
-                _ => buffer.convert(kernel, page, data),
-            }
-        };
-        queued.ok()?;
+        unsafe { buffer.launch(kernel, page, data) }.ok()?;
         self.launched_at = Some(Instant::now());
         Some((buffer.context, buffer.event))
     }
@@ -239,16 +221,12 @@ impl Route {
             .as_ref()
             .and_then(|(buffer, _)| buffer.report());
         self.step = match (self.order.kind, report) {
-            (MoveKind::Evict, Some(_)) if self.step == Step::Run(Kernel::Send) => {
-                self.bytes_copied = self
-                    .outgoing
-                    .packed_bytes
-                    .unwrap_or(self.order.data.bytes(self.page_bytes));
-                slot.contents = self.outgoing;
+            (MoveKind::Evict, Some(report)) => self.after_packing(report, slot.contents),
+            (MoveKind::Evict, None) => Step::Copy(Direction::Out),
+            (MoveKind::Fetch, report) if self.step == Step::Run(Kernel::Pack) => {
+                slot.contents.identity = report.map(|report| (self.order.data, report.fingerprint));
                 Step::Conclude
             }
-            (MoveKind::Evict, Some(report)) => self.after_packing(report, &mut slot.contents),
-            (MoveKind::Evict, None) => Step::Copy(Direction::Out),
             (MoveKind::Fetch, Some(_)) => Step::Conclude,
             (kind, report) => {
                 if report.is_none() {
@@ -261,19 +239,17 @@ impl Route {
         Ok(())
     }
 
-    fn after_packing(&mut self, report: Report, kept: &mut Contents) -> Step {
+    fn after_packing(&mut self, report: Report, kept: Contents) -> Step {
         let identity = Some((self.order.data, report.fingerprint));
         if kept.identity == identity {
-            kept.is_proven = true;
             return Step::Conclude;
         }
         let most = most_packed_bytes(self.order.data.bytes(self.page_bytes));
         self.outgoing = Contents {
             packed_bytes: Some(report.packed_bytes).filter(|&bytes| bytes <= most),
             identity,
-            is_proven: false,
         };
-        Step::Run(Kernel::Send)
+        Step::Copy(Direction::Out)
     }
 
     fn unpack_on_host(&self, slot: &Slot) -> Result {

@@ -1,0 +1,67 @@
+//! Keeping the host's copies of fetched pages, so that those which do not change are written once.
+
+use std::ops::Range;
+
+use ulms_core::paging::{LEAST_SPARE_SLOTS, Move, MoveKind};
+
+use crate::paged::device::Device;
+use crate::paged::stock::Slot;
+
+/// Slots are added so many bytes at a time, which several threads can pin together.
+const GROWTH_BYTES: u64 = 64 << 20;
+
+impl Device {
+    /// The slot with the page's last copy, or another. Rather than overwrite a copy that is likely to
+    /// serve again, this pins more, but leaves half of the host limit for the other devices.
+    pub fn take_slot(&mut self, page: u64) -> Option<Slot> {
+        if let Some(context) = self.packer.context
+            && self.stock.free_slots.would_lose_steady_copy(page)
+        {
+            let most = (self.needed_pages() + LEAST_SPARE_SLOTS).min(self.slot_limit() / 2);
+            let count = most
+                .saturating_sub(self.stock.slots)
+                .min(self.pages_for(GROWTH_BYTES));
+            if count > 0 {
+                self.stock.add_slots(count, context);
+                self.announce_capacity();
+            }
+        }
+        self.stock.free_slots.take_for(page)
+    }
+
+    /// Frees a page's slot, which may spare the page its next write.
+    pub fn free_slot(&mut self, slot: Slot, Move { page, kind, .. }: Move) {
+        if let Some((_, [digest, ..])) = slot.contents.identity.filter(|_| kind == MoveKind::Fetch)
+        {
+            let is_steady = self.packer.verdicts.note_fetch(page, digest);
+            self.stock.free_slots.keep(slot, page, is_steady);
+        } else {
+            self.stock.free_slots.extend([slot]);
+        }
+    }
+
+    /// A block has been dropped, so its pages will not come back as they left.
+    pub fn forget_copies(&mut self, range: &Range<u64>) {
+        for page in self.arena.pages_of(range) {
+            self.stock.free_slots.forget(page);
+            self.packer.verdicts.note_drop(page);
+        }
+    }
+
+    /// Whether the page left before packing began.
+    pub(super) fn lacks_fingerprint(&self, order: Move) -> bool {
+        self.incoming(order).is_some() && !self.packer.verdicts.knows(order.page)
+    }
+
+    pub(super) fn shed_surplus_slots(&mut self) {
+        let surplus = std::mem::take(&mut self.packer.surplus_slots);
+        if surplus > 0
+            && let Some(pager) = &self.pager
+        {
+            let needed = self.slots_wanted().1.max(pager.slots_in_use());
+            self.stock
+                .shed_slots(needed.max(self.stock.slots.saturating_sub(surplus)));
+            self.announce_capacity();
+        }
+    }
+}
