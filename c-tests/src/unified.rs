@@ -119,7 +119,7 @@ impl Replay {
                 bytes, destination, ..
             } => self.write("launch", Some(destination..destination + bytes)),
             Record::Sync { .. } => self.script += "sync\n",
-            Record::Name { .. } | Record::Call { .. } | Record::Step => {}
+            Record::Name { .. } | Record::Call { .. } | Record::Host { .. } | Record::Step => {}
         }
     }
 

@@ -179,11 +179,12 @@ fn each_analysis_mode_heeds_its_hints_and_records_all_of_them() {
         let kinds: Vec<_> = trace
             .lines()
             .filter_map(|line| line.split(' ').next())
+            .filter(|&kind| kind != "host")
             .collect();
         let expected = "ulms-trace alloc tensor activate call name launch deactivate drop sync";
         assert_eq!(kinds.join(" "), expected);
         assert!(
-            trace.contains("call cudnnCreate\nname 0 touch\n"),
+            trace.contains("\ncall cudnnCreate\n") && trace.contains("\nname 0 touch\n"),
             "{trace}"
         );
     }

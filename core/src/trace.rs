@@ -60,6 +60,8 @@ pub enum Record<'a> {
         bytes: u64,
         destination: u64,
     },
+    /// The host works for so long between two calls that queue work or wait for it.
+    Host { nanos: u64 },
     /// The host waits for a stream.
     Sync { stream: u64 },
     /// A boundary between steps, for reporting only.
@@ -138,6 +140,10 @@ impl<'a> Record<'a> {
                 stream,
                 nanos,
                 addresses,
+            }
+        } else if is("host") {
+            Self::Host {
+                nanos: fields.decimal("time in nanoseconds")?,
             }
         } else if is("tensor") {
             let (address, bytes) = fields.block()?;
@@ -249,6 +255,7 @@ impl fmt::Display for Record<'_> {
             } => {
                 write!(f, "fill {stream} {nanos} {bytes} {destination:x}")
             }
+            Self::Host { nanos } => write!(f, "host {nanos}"),
             Self::Sync { stream } => write!(f, "sync {stream}"),
             Self::Step => f.write_str("step"),
         }
@@ -338,6 +345,7 @@ mod tests {
             "launch 3 1 1200 7f00 7f80",
             "copy 0 900 4 0 7f00",
             "fill 2 900 64 7f00",
+            "host 25000",
             "sync 0",
             "step",
         ] {

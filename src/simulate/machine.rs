@@ -125,6 +125,11 @@ impl Machine {
         })
     }
 
+    /// The host does work of its own.
+    pub fn work(&mut self, nanos: u64, observe: Observer<'_>) {
+        self.wait_until(self.host + nanos as f64, observe);
+    }
+
     /// The host waits for one stream, or for all.
     pub fn synchronize(&mut self, stream: Option<u64>, observe: Observer<'_>) {
         self.fence();

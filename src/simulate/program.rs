@@ -103,6 +103,7 @@ impl Program {
                 self.touch(destination, Some(bytes));
                 self.run(Work::Fill, stream, nanos, observe)?;
             }
+            Record::Host { nanos } => self.machine.work(nanos, observe),
             Record::Sync { stream } => self.machine.synchronize(Some(stream), observe),
             Record::Step => {
                 let now = self.machine.end();

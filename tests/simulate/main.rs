@@ -78,6 +78,20 @@ fn assert_below(slowdowns: &[f64], limit: f64) {
 }
 
 #[test]
+fn the_hosts_own_time_counts_only_where_the_gpu_runs_dry() {
+    let total = |records: &str| {
+        let trace = format!("ulms-trace 1\n{records}");
+        results(trace.as_bytes(), &["--gpu-memory", "1GiB"])[0]["total_seconds"]
+            .as_f64()
+            .unwrap()
+            .round()
+    };
+    let (kernel, host) = ("launch 0 0 3000000000\n", "host 2000000000\n");
+    assert_eq!(total(&[kernel, host, kernel].concat()), 6.0);
+    assert_eq!(total(&[kernel, "sync 0\n", host, kernel].concat()), 8.0);
+}
+
+#[test]
 fn training_is_foreseen_from_the_third_step() {
     // The second step, with no forecast yet, is over twice as slow at half the peak.
     let job = jobs::training(&[64; 6], false);

@@ -137,3 +137,18 @@ CASE(stream, held_until_the_host_says, "pages") {
     FINISH(other);
     CHECK(cuMemFreeHost(flag));
 }
+
+/* A tenth of a second of the host's own, and two waits of a second each. */
+CASE(stream, working_and_waiting, "special") {
+    CUevent event;
+    CHECK(cuEventCreate(&event, 0));
+    pause_stream(gpu->stream, 0);
+    usleep(100000);
+    pause_stream(gpu->stream, 1000);
+    CHECK(cuEventRecord(event, gpu->stream));
+    CHECK(cuEventSynchronize(event));
+    pause_stream(gpu->stream, 1000);
+    CHECK(api.synchronize(gpu->stream));
+    pause_stream(gpu->stream, 0);
+    CHECK(cuEventDestroy_v2(event));
+}

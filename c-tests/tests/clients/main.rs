@@ -7,3 +7,4 @@ mod limits;
 mod packing;
 mod process;
 mod topics;
+mod traces;

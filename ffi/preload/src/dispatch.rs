@@ -44,7 +44,7 @@ fn submit_observed(
     call: &dyn Fn() -> CUresult,
     describe: impl FnOnce() -> Work,
 ) -> CUresult {
-    submit_work(pass, stream, call, &describe())
+    recorder::in_driver(|| submit_work(pass, stream, call, &describe()))
 }
 
 fn submit_work(

@@ -39,6 +39,8 @@ struct Recorder {
     busy_streams: BTreeSet<u64>,
     kernels: FxHashMap<u64, u64>,
     events: EventPool,
+    /// When a call of [`in_driver`] last returned, unless one has begun since.
+    resumed_at: Option<Instant>,
 }
 
 struct Queued {
@@ -69,6 +71,19 @@ pub fn write(record: Record<'_>) {
     if is_on() {
         lock(&RECORDER).push_record(record);
     }
+}
+
+/// Runs a call that may wait for the GPU. The time between such calls is the host's own work.
+#[inline]
+pub fn in_driver<T>(call: impl FnOnce() -> T) -> T {
+    if is_on() {
+        lock(&RECORDER).push_host_time();
+    }
+    let result = call();
+    if is_on() {
+        lock(&RECORDER).resumed_at = Some(Instant::now());
+    }
+    result
 }
 
 pub fn write_sync(stream: Stream) {
@@ -216,6 +231,14 @@ impl Recorder {
                 }
             )
         })
+    }
+
+    fn push_host_time(&mut self) {
+        if let Some(then) = self.resumed_at.take() {
+            self.push_record(Record::Host {
+                nanos: then.elapsed().as_nanos() as u64,
+            });
+        }
     }
 
     fn push_record(&mut self, record: Record<'_>) {

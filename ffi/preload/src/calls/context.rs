@@ -13,8 +13,10 @@ pub fn initialize(call: &Call<impl Real>) -> Result {
 }
 
 pub fn synchronize(call: &Call<impl Real>) -> Result {
-    recorder::write_sync_of_all();
-    call.forward()
+    recorder::in_driver(|| {
+        recorder::write_sync_of_all();
+        call.forward()
+    })
 }
 
 pub fn destroy(call: &Call<impl Real>, context: CUcontext) -> Result {

@@ -8,7 +8,7 @@ use super::required;
 use crate::driver::{Context, Result};
 use crate::interpose::{Call, Real, segment_at};
 use crate::work::span;
-use crate::{paged, unified};
+use crate::{paged, recorder, unified};
 
 /// These hand their buffers to network cards and other processes by ways that we cannot see.
 const COMMUNICATION_LIBRARIES: [&str; 6] = [
@@ -123,7 +123,7 @@ pub unsafe fn allocate_pitched(
 
 pub fn free(call: &Call<impl Real>, address: u64) -> Result {
     if paged::owns(address) {
-        return paged::free(address);
+        return recorder::in_driver(|| paged::free(address));
     }
     paged::remove_foreign(address);
     unified::free(address).unwrap_or_else(|| call.forward())

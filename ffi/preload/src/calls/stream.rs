@@ -15,8 +15,10 @@ pub fn destroy(call: &Call<impl Real>, stream: CUstream) -> Result {
 }
 
 pub fn synchronize(call: &Call<impl Real>, stream: CUstream) -> Result {
-    recorder::write_sync(call.stream(stream));
-    call.forward()
+    recorder::in_driver(|| {
+        recorder::write_sync(call.stream(stream));
+        call.forward()
+    })
 }
 
 pub fn begin_capture(call: &Call<impl Real>) -> Result {

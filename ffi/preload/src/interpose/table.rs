@@ -9,6 +9,7 @@ use crate::calls::{
     context, foreign, graph, images, launch, memory, pointers, pool, sharing, stream, transfer,
     virtual_memory,
 };
+use crate::recorder;
 use crate::work::{Source, Transfer};
 
 hooks! {
@@ -23,6 +24,7 @@ hooks! {
 
     cuStreamDestroy cuStreamDestroy_v2 => |call, on| stream::destroy(call, on);
     cuStreamSynchronize cuStreamSynchronize_ptsz => |call, on| stream::synchronize(call, on);
+    cuEventSynchronize => |call, _| recorder::in_driver(|| call.forward());
     cuStreamBeginCapture cuStreamBeginCapture_ptsz cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz
     cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz cuStreamBeginRecaptureToGraph
     cuStreamBeginRecaptureToGraph_ptsz => |call, ..| stream::begin_capture(call);
