@@ -14,6 +14,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::process::Command;
 
+use ulms_core::arena::is_decoy;
 use ulms_core::trace::Record;
 
 const PAGE: u64 = 4 << 20;
@@ -133,7 +134,11 @@ fn load(path: &str) -> Result<Job, Box<dyn Error>> {
         let touched = addresses
             .into_iter()
             .filter(is_paged)
-            .filter_map(|address| containing(&blocks, address));
+            .filter_map(|address| {
+                let allocation = containing(&allocations, address)?;
+                containing(&blocks, address)
+                    .filter(|&(start, _)| start == address || !is_decoy(address, allocation.1))
+            });
         let pages: BTreeSet<_> = touched
             .flat_map(|(start, bytes)| pages_of(start, bytes))
             .collect();

@@ -135,6 +135,7 @@ CUresult cuThreadExchangeStreamCaptureMode(int *);
 CUresult cuLaunchHostFunc(CUstream, void (*)(void *), void *);
 CUresult cuEventCreate(CUevent *, unsigned);
 CUresult cuEventRecord(CUevent, CUstream);
+CUresult cuEventSynchronize(CUevent);
 CUresult cuEventDestroy_v2(CUevent);
 
 CUresult cuModuleLoadData(CUmodule *, const void *);

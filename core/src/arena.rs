@@ -8,8 +8,28 @@ pub const SMALL_ALIGNMENT: u64 = 512;
 /// The driver rounds allocations of over half this size up to a multiple of it. Doing the same means
 /// that a job which fits without paging also fits with it.
 pub const GRANULE: u64 = 2 << 20;
-/// How many holes that are large enough, but badly aligned, to try before taking a roomy one.
+/// How many holes that are large enough, but badly placed, to try before taking a roomy one.
 const TIGHT_HOLES_TO_TRY: usize = 8;
+
+/// A 32-bit argument and its padding often hold a small number under the upper half of an old pointer.
+/// That looks like an address just past a multiple of this, so allocations keep clear of those.
+const DECOY_PERIOD: u64 = 1 << 32;
+const DECOY_BYTES: u64 = GRANULE;
+
+/// Whether an arena keeps an allocation of `bytes` away from addresses like this one.
+pub fn is_decoy(address: u64, bytes: u64) -> bool {
+    address % DECOY_PERIOD < DECOY_BYTES && bytes <= DECOY_PERIOD / 2
+}
+
+/// The first address from `start` on where `length` bytes, and their end, meet no decoy.
+fn clear_of_decoys(start: u64, length: u64) -> u64 {
+    let period = start.saturating_add(length) / DECOY_PERIOD * DECOY_PERIOD;
+    if is_decoy(period, length) {
+        start.max(period + DECOY_BYTES)
+    } else {
+        start
+    }
+}
 
 fn unit_for(bytes: u64) -> u64 {
     if bytes > GRANULE / 2 {
@@ -52,13 +72,22 @@ impl Arena {
         if length.is_multiple_of(self.page_bytes) {
             // The gap costs no memory, and tells a pointer to this allocation's end from one to the next.
             let start = self
-                .reserve(length.checked_add(self.page_bytes)?, self.page_bytes)?
+                .reserve_clear(length.checked_add(self.page_bytes)?, self.page_bytes)?
                 .start;
             self.guarded.insert(start);
             return Some(start..start + length);
         }
         // Packed: a page left half used after each allocation costs more than a shared one.
-        self.reserve(length, unit)
+        self.reserve_clear(length, unit)
+    }
+
+    fn reserve_clear(&mut self, length: u64, alignment: u64) -> Option<Range<u64>> {
+        let slack = length.checked_add(2 * alignment + DECOY_BYTES)?;
+        self.take(length, slack, |start| {
+            clear_of_decoys(start.checked_next_multiple_of(alignment)?, length)
+                .checked_next_multiple_of(alignment)
+        })
+        .or_else(|| self.reserve(length, alignment))
     }
 
     /// The length of the range that [`Arena::place`] gives for `bytes`.
@@ -68,17 +97,29 @@ impl Arena {
 
     /// Takes exactly `length` addresses, starting on a multiple of `alignment`.
     pub fn reserve(&mut self, length: u64, alignment: u64) -> Option<Range<u64>> {
+        self.take(length, alignment, |start| {
+            start.checked_next_multiple_of(alignment)
+        })
+    }
+
+    /// `first_fit` says where in a hole the range can start, which is within `slack` of the hole's start.
+    fn take(
+        &mut self,
+        length: u64,
+        slack: u64,
+        first_fit: impl Fn(u64) -> Option<u64>,
+    ) -> Option<Range<u64>> {
         let tight = self
             .holes_by_length
             .range((length, 0)..)
             .take(TIGHT_HOLES_TO_TRY);
         let roomy = self
             .holes_by_length
-            .range((length.checked_add(alignment)?, 0)..)
+            .range((length.checked_add(slack)?, 0)..)
             .take(1);
         let (hole, start) = tight.chain(roomy).find_map(|&(hole_length, hole_start)| {
             let hole = hole_start..hole_start + hole_length;
-            let start = hole_start.checked_next_multiple_of(alignment)?;
+            let start = first_fit(hole_start)?;
             (start.checked_add(length)? <= hole.end).then_some((hole, start))
         })?;
         self.remove_hole(hole.clone());
@@ -175,6 +216,18 @@ mod tests {
         });
         arena.vacate(&second, |page| pages.push(page));
         assert_eq!(pages, [ALL.start, ALL.start]);
+    }
+
+    #[test]
+    fn allocations_keep_clear_of_decoys_while_there_is_room() {
+        let mut arena = Arena::new(0..8 * DECOY_PERIOD, 4 * MIB);
+        let mut place = |bytes| arena.place(bytes).unwrap();
+        for bytes in [512, 22 * MIB, 64 * MIB, 1000 * MIB].repeat(20) {
+            let range = place(bytes);
+            assert!(!is_decoy(range.start, bytes));
+            assert_eq!(range.start / DECOY_PERIOD, range.end / DECOY_PERIOD);
+        }
+        assert_eq!(Arena::new(0..512, 4 * MIB).place(512), Some(0..512));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use ulms_core::arena::Arena;
+use ulms_core::arena::{Arena, is_decoy};
 use ulms_core::epoch::pin;
 use ulms_core::paging::{Access, Operation, Pager, Touch, page_bytes_for};
 use ulms_core::trace::Record;
@@ -148,6 +148,12 @@ impl Program {
             return;
         };
         if let Some(block) = self.tracker.resolve(exact.start, &pin()) {
+            // A trace may come from the driver's own addresses. Under the engine, such a word leads nowhere.
+            let is_named = bytes.is_some()
+                || (block.range.start == exact.start && block.kind != Kind::Dropped);
+            if !is_named && is_decoy(address, block.allocation.end - block.allocation.start) {
+                return;
+            }
             let range = if bytes.is_some() {
                 exact.clone()
             } else {

@@ -31,6 +31,8 @@ const REUSE_HORIZON: u64 = 512;
 /// many times its idleness, whatever the forecast.
 const AGE_WEIGHT: u64 = 16;
 const SPARES_COMPARED: usize = 64;
+/// An all but empty page counts as needed 30% later than it is. More would upset the order of fetches.
+const EMPTY_SECTORS_TO_DOUBLE: u64 = 210;
 
 #[derive(Default)]
 pub(super) struct Plan {
@@ -184,6 +186,16 @@ fn merge(a: Fate, b: Fate) -> Fate {
     }
 }
 
+/// How good a victim a page is. One that is partly empty frees a whole frame for a shorter copy.
+fn rank(page: &Page, fate: Fate) -> u64 {
+    match fate {
+        Fate::Used(distance) => {
+            distance + distance * u64::from(page.data.count_zeros()) / EMPTY_SECTORS_TO_DOUBLE
+        }
+        _ => fate.distance(),
+    }
+}
+
 fn wants_frame(page: &Page) -> bool {
     (page.keeps_frame() || page.waiters > 0) && !page.is_vacant() && !page.is_fixed()
 }
@@ -285,8 +297,13 @@ impl Pager {
             in_use += 1;
             let fate = plan.fates[id as usize]
                 .unwrap_or_else(|| Fate::by_idleness(self.clock - page.touched_at));
+            // A new block in the rest of the page needs it just as much.
+            let fate = match plan.reuse[id as usize] {
+                sooner if sooner < fate.distance() => Fate::Used(sooner),
+                _ => fate,
+            };
             if wants_frame(page) {
-                plan.victims.push_back((fate.distance(), id));
+                plan.victims.push_back((rank(page, fate), id));
             } else if let Fate::Used(distance) = fate {
                 plan.fetches.push_back((distance, id));
             }
