@@ -58,6 +58,13 @@ impl Gate {
         fence(SeqCst);
     }
 
+    /// A guess, good enough for hints.
+    #[inline]
+    pub fn seems_to_be_paging(&self) -> bool {
+        // Relaxed: either answer is safe.
+        self.0.load(Relaxed) & PAGING != 0
+    }
+
     /// For a thread that has just changed the block map: either it learns here that the pager must
     /// be told, or whoever begins paging sees the change.
     #[inline]

@@ -78,6 +78,18 @@ fn hints_that_no_kernel_takes_do_not_pile_up() {
 }
 
 #[test]
+fn the_hints_of_a_growing_view_do_not_pile_up() {
+    let hints = Hints::new();
+    let job = || {
+        for end in (2..5000).map(|rows| rows * 512) {
+            hints.activate(512..end, &pin());
+            hints.deactivate(512..end, &pin());
+        }
+    };
+    assert!(growth(job) < 100_000);
+}
+
+#[test]
 fn every_value_is_dropped_once() {
     let value = Arc::new(());
     growth(|| {

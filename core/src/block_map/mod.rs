@@ -138,6 +138,12 @@ impl<V> BlockMap<V> {
         }
     }
 
+    /// True only if no block is present. It needs no guard.
+    #[inline]
+    pub fn is_vacant(&self) -> bool {
+        self.root.load().is_empty()
+    }
+
     /// The only way into the tree: it ties everything reached from here to the guard.
     #[inline]
     fn root<'g>(&'g self, _: &'g Guard) -> &'g Slot<V> {
@@ -225,6 +231,12 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
         read::innermost(self.root(guard).load(), address)
     }
 
+    /// The block that starts last at or before `address`; the shortest, if several do.
+    #[inline]
+    pub fn preceding<'g>(&'g self, address: u64, guard: &'g Guard) -> Option<&'g Block<V>> {
+        read::preceding(self.root(guard).load(), address)
+    }
+
     /// Offers `visit` each block that overlaps `range`, and stops at its first answer. An empty
     /// block overlaps a range that holds its start. `visit` may change the map.
     #[inline]
@@ -233,13 +245,32 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
         range: Range<u64>,
         order: Order,
         guard: &'g Guard,
+        visit: impl FnMut(&'g Block<V>) -> Option<T>,
+    ) -> Option<T> {
+        self.scan_from(0, range, order, guard, visit)
+    }
+
+    /// As [`scan`](Self::scan), for the blocks that start no lower than `lowest_start`. That spares
+    /// the look back, which passes every block within the length of the longest that has been near.
+    #[inline]
+    pub fn scan_from<'g, T>(
+        &'g self,
+        lowest_start: u64,
+        range: Range<u64>,
+        order: Order,
+        guard: &'g Guard,
         mut visit: impl FnMut(&'g Block<V>) -> Option<T>,
     ) -> Option<T> {
         if range.is_empty() {
             return None;
         }
-        let root = self.root(guard).load();
-        read::scan(root, range.start, range.end - 1, order, &mut visit)
+        let search = read::Search {
+            lowest_start,
+            first: range.start,
+            last: range.end - 1,
+            order,
+        };
+        search.scan(self.root(guard).load(), &mut visit)
     }
 
     /// Visits every block that overlaps `range`, in ascending order.

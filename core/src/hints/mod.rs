@@ -25,6 +25,9 @@ use news::News;
 /// Past this many entries, each new one looks at a few others and removes those that are idle.
 const ROOMY: usize = 1 << 16;
 const SWEEP_STEP: usize = 4;
+/// Of the entries that a new one overlaps, idle ones past this many go. They would slow every later
+/// call there, as with a view that grows by a row at each step.
+const MOST_NEIGHBOURS: usize = 4;
 
 /// An entry's state is these two flags, and above them its count of activations. Zero is idle.
 const QUEUED: u64 = 1;
@@ -88,6 +91,12 @@ impl Hints {
             entry_count: AtomicUsize::new(0),
             swept_to: AtomicU64::new(0),
         }
+    }
+
+    /// True only if there is nothing to undo or withdraw, which spares the caller a pin.
+    #[inline]
+    pub fn is_vacant(&self) -> bool {
+        self.entries.is_vacant()
     }
 
     /// Counts an activation of these bounds. The first queues the block.
@@ -176,44 +185,54 @@ impl Hints {
             return;
         }
         let mut entry = self.entries.get_exact(block.clone(), guard);
-        loop {
+        let before = loop {
             if let Some(before) = entry.and_then(|entry| update(entry, |state| Some(change(state))))
             {
-                if change(before) & !before & QUEUED != 0 {
-                    self.news.add(block);
-                }
-                return;
+                break before;
             }
-            entry = Some(self.replace(entry, block.clone(), guard));
+            entry = self.replace(entry, block.clone(), change(0), guard);
+            if entry.is_none() {
+                break 0;
+            }
+        };
+        if change(before) & !before & QUEUED != 0 {
+            self.news.add(block);
         }
     }
 
+    /// Makes an entry with `state`, or returns the one that another thread has just made.
     #[cold]
     fn replace<'g>(
         &'g self,
         gone: Option<&Entry>,
         block: Range<u64>,
+        state: u64,
         guard: &'g Guard,
-    ) -> &'g Entry {
+    ) -> Option<&'g Entry> {
         // The thread that marked it may be stalled.
         gone.map(|gone| self.entries.remove_block(gone, guard));
         if self.entry_count.load(Relaxed) > ROOMY {
             self.sweep(guard);
         }
         let hint = Hint {
-            state: AtomicU64::new(0),
+            state: AtomicU64::new(state),
             may_overlap: AtomicBool::new(true),
         };
         let insertion = self.entries.insert(block.clone(), hint, guard);
         // SeqCst: a free that clears a neighbour's flag either finds this entry and sets the flag
         // again, or clears it before the store below.
         fence(SeqCst);
+        let mut seen = 0;
         self.entries.for_each(block, guard, |other| {
-            other.value().may_overlap.store(true, Relaxed)
+            other.value().may_overlap.store(true, Relaxed);
+            seen += 1;
+            if seen > MOST_NEIGHBOURS {
+                self.remove_if_idle(other, guard);
+            }
         });
         self.entry_count
             .fetch_add(insertion.is_new().into(), Relaxed);
-        insertion.block()
+        (!insertion.is_new()).then(|| insertion.block())
     }
 
     fn remove_if_idle(&self, entry: &Entry, guard: &Guard) -> bool {

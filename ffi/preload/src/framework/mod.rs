@@ -14,6 +14,7 @@ use ulms_core::trace::Record;
 use ulms_settings::{Analysis, LogLevel};
 
 use crate::blocks::TRACKER;
+use crate::dispatch::GATE;
 use crate::runtime::{is_forked, settings};
 use crate::{paged, recorder, unified};
 
@@ -72,7 +73,9 @@ fn tensor_dropped(address: u64) {
     let Some(range) = TRACKER.release_tensor(address, &guard) else {
         return;
     };
-    HINTS.freed(range.clone(), &guard);
+    if !HINTS.is_vacant() {
+        HINTS.freed(range.clone(), &guard);
+    }
     let is_dead = !TRACKER.touches_held(range.clone(), &guard);
     drop(guard);
     if is_dead && !is_forked() {
@@ -86,7 +89,10 @@ fn tensor_activated(address: u64, bytes: u64) {
     if let Some(range) = block(address, bytes) {
         note(Record::Activate { address, bytes });
         if heeds(Analysis::AllHints) {
-            HINTS.activate(range, &pin());
+            // While the job fits, the paged engine has nothing to fetch.
+            if unified::is_chosen() || GATE.seems_to_be_paging() {
+                HINTS.activate(range, &pin());
+            }
             factor::note(Evidence::Activation);
         }
     }
@@ -96,6 +102,8 @@ fn tensor_activated(address: u64, bytes: u64) {
 fn tensor_deactivated(address: u64, bytes: u64) {
     if let Some(range) = block(address, bytes) {
         note(Record::Deactivate { address, bytes });
-        HINTS.deactivate(range, &pin());
+        if !HINTS.is_vacant() {
+            HINTS.deactivate(range, &pin());
+        }
     }
 }

@@ -5,16 +5,16 @@
 //! make the tracker forget that something is dead, never believe it of a live tensor. Empty,
 //! backward, null and unmatched calls do nothing. Every method is lock-free.
 
+mod carving;
+mod state;
+
 use crate::{
-    block_map::{self, BlockMap, Insertion, Order},
+    block_map::{self, BlockMap, Order},
     epoch::Guard,
-    sync::atomic::{
-        AtomicBool, AtomicU64,
-        Ordering::{Relaxed, SeqCst},
-        fence,
-    },
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 use core::ops::Range;
+use state::{DROPPED, LIVE, State, TIME_SHIFT};
 
 /// What an address belongs to.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,52 +40,6 @@ pub enum Kind {
     Untracked,
 }
 
-/// A tensor block's phase in the low two bits, and above them the time of its last change. Every
-/// access is Relaxed, because the word publishes nothing else: the program orders its own calls on
-/// one tensor, and `settle`'s fence orders the rest.
-struct State(AtomicU64);
-
-const PHASE: u64 = 0b11;
-const TIME_SHIFT: u32 = 2;
-const LIVE: u64 = 0;
-const DROPPED: u64 = 1;
-/// A remainder that has not yet been checked against racing tensors. Readers skip it.
-const PENDING: u64 = 2;
-/// On its way out of the map, for good. Readers skip it.
-const TAKEN: u64 = 3;
-
-impl State {
-    fn new(phase: u64) -> Self {
-        Self(AtomicU64::new(phase))
-    }
-
-    #[inline]
-    fn get(&self) -> u64 {
-        self.0.load(Relaxed) & PHASE
-    }
-
-    #[inline]
-    fn change(&self, from: u64, to: u64) -> bool {
-        (self.0)
-            .fetch_update(Relaxed, Relaxed, |old| (old & PHASE == from).then_some(to))
-            .is_ok()
-    }
-
-    #[inline]
-    fn kind(&self) -> Option<Kind> {
-        match self.get() {
-            LIVE => Some(Kind::Tensor),
-            DROPPED => Some(Kind::Dropped),
-            _ => None,
-        }
-    }
-
-    fn was_dropped_by(&self, time: u64) -> bool {
-        let word = self.0.load(Relaxed);
-        word & PHASE == DROPPED && word >> TIME_SHIFT <= time
-    }
-}
-
 type Tensor = block_map::Block<State>;
 
 /// Whether a graph uses an allocation. Relaxed throughout: the program orders a capture before the
@@ -98,6 +52,8 @@ pub struct Tracker {
     allocations: BlockMap<Held>,
     /// Live and dropped blocks never overlap, except while a tensor is being created over them.
     tensors: BlockMap<State>,
+    /// Counts the tensors that are being created with new bounds; see [`carving`].
+    carvings: AtomicU64,
     /// Spares programs without graphs a lookup at each drop.
     ever_held: Held,
     /// Relaxed: the program orders a launch before the drops of the tensors that it uses.
@@ -117,6 +73,7 @@ impl Tracker {
         Self {
             allocations: BlockMap::new(),
             tensors: BlockMap::new(),
+            carvings: AtomicU64::new(0),
             ever_held: Held::new(false),
             time: AtomicU64::new(0),
         }
@@ -175,73 +132,10 @@ impl Tracker {
     /// outside it.
     #[inline]
     pub fn create_tensor(&self, range: Range<u64>, guard: &Guard) {
-        if !is_valid(&range) {
-            return;
-        }
-        loop {
-            match self.tensors.insert(range.clone(), State::new(LIVE), guard) {
-                Insertion::New(tensor) => return self.clear_under(tensor, guard),
-                // A caching allocator mostly hands out the very block that it got back.
-                Insertion::Existing(old) if old.value().change(DROPPED, LIVE) => return,
-                Insertion::Existing(old) => self.take(old, guard),
-            };
-        }
-    }
-
-    fn clear_under(&self, tensor: &Tensor, guard: &Guard) {
-        self.settle(tensor, guard, |old| {
-            if self.take(old, guard) {
-                self.keep_dropped(old.start()..tensor.start(), Order::Descending, guard);
-                self.keep_dropped(tensor.end()..old.end(), Order::Ascending, guard);
-            }
-        });
-    }
-
-    /// Visits the other blocks that overlap one that was just inserted.
-    fn settle(&self, inserted: &Tensor, guard: &Guard, mut visit: impl FnMut(&Tensor)) {
-        // SeqCst: of two threads that insert overlapping blocks, at least one sees the other's.
-        fence(SeqCst);
-        self.tensors.for_each(inserted.range(), guard, |other| {
-            if !core::ptr::eq(other, inserted) {
-                visit(other);
-            }
-        });
-    }
-
-    /// Removes a block in any state. True if this call took it while it was dropped.
-    fn take(&self, block: &Tensor, guard: &Guard) -> bool {
-        let before = block.value().0.swap(TAKEN, Relaxed) & PHASE;
-        self.tensors.remove_block(block, guard);
-        before == DROPPED
-    }
-
-    /// Puts back what a new tensor left of a dropped one, joined to a dropped neighbour on the
-    /// side `away` from that tensor, so that splinters do not pile up.
-    fn keep_dropped(&self, mut remainder: Range<u64>, away: Order, guard: &Guard) {
-        if remainder.is_empty() {
-            return;
-        }
-        let (inside, beyond) = match away {
-            Order::Descending => (remainder.start, remainder.start - 1),
-            Order::Ascending => (remainder.end - 1, remainder.end),
-        };
-        if let Some(neighbour) = self.tensors.find(beyond, guard)
-            && neighbour.value().get() == DROPPED
-            && self.allocation_at(inside, guard) == self.allocation_at(beyond, guard)
-            && neighbour.value().change(DROPPED, TAKEN)
-        {
-            self.tensors.remove_block(neighbour, guard);
-            remainder = remainder.start.min(neighbour.start())..remainder.end.max(neighbour.end());
-        }
-        // Another thread may have created a tensor here while the remainder was out of the map.
-        if let Insertion::New(kept) = self.tensors.insert(remainder, State::new(PENDING), guard) {
-            let mut is_alone = true;
-            self.settle(kept, guard, |other| {
-                is_alone &= other.value().get() == TAKEN;
-            });
-            if !(is_alone && kept.value().change(PENDING, self.dropped_now())) {
-                self.take(kept, guard);
-            }
+        // A caching allocator mostly hands out the very block that it got back.
+        let old = self.tensors.get_exact(range.clone(), guard);
+        if !old.is_some_and(|old| old.value().change(DROPPED, LIVE)) && is_valid(&range) {
+            self.carve(range, guard);
         }
     }
 
@@ -270,7 +164,8 @@ impl Tracker {
         let allocation = self.allocations.find(address, guard);
         let held = allocation.is_some_and(|allocation| allocation.value().load(Relaxed));
         let allocation = allocation.map(block_map::Block::range);
-        let tensor = self.tensors.find(address, guard);
+        let tensor = self.tensors.preceding(address, guard);
+        let tensor = tensor.filter(|tensor| address < tensor.end());
         let (range, kind) = match tensor.and_then(Self::describe) {
             Some(tensor) => tensor,
             None => self.look_around(address, allocation.clone()?, guard),
@@ -290,15 +185,17 @@ impl Tracker {
     }
 
     fn look_around(&self, address: u64, within: Range<u64>, guard: &Guard) -> (Range<u64>, Kind) {
-        let nearest = |range, order| self.tensors.scan(range, order, guard, Self::describe);
-        let start = match nearest(within.start..address + 1, Order::Descending) {
+        let nearest = |from, range, order| {
+            (self.tensors).scan_from(from, range, order, guard, Self::describe)
+        };
+        let start = match nearest(0, 0..address + 1, Order::Descending) {
             // A block that readers skip was hiding this one.
             Some((range, kind)) if range.contains(&address) => return (range, kind),
-            Some((range, _)) => range.end,
+            Some((range, _)) => range.end.max(within.start),
             None => within.start,
         };
-        let next = nearest(address + 1..within.end, Order::Ascending);
-        let end = next.map_or(within.end, |(range, _)| range.start.max(address + 1));
+        let next = nearest(address + 1, address + 1..within.end, Order::Ascending);
+        let end = next.map_or(within.end, |(range, _)| range.start);
         (start..end, Kind::Untracked)
     }
 
@@ -315,14 +212,26 @@ impl Tracker {
     /// Whether every byte of `range` is dead, and has been since `time` or earlier.
     pub fn is_dead_since(&self, range: Range<u64>, time: u64, guard: &Guard) -> bool {
         let mut covered = range.start;
-        let exception = self
-            .tensors
-            .scan(range.clone(), Order::Ascending, guard, |tensor| {
-                let continues = tensor.start() <= covered && tensor.value().was_dropped_by(time);
-                covered = tensor.end();
-                (!continues).then_some(())
-            });
+        let exception = self.scan_disjoint(range.clone(), guard, |tensor| {
+            let continues = tensor.start() <= covered && tensor.value().was_dropped_by(time);
+            covered = tensor.end();
+            (!continues).then_some(())
+        });
         exception.is_none() && covered >= range.end && !self.touches_held(range, guard)
+    }
+
+    /// Scans the blocks that overlap `range`, in ascending order. It looks only one block back, so
+    /// it may miss one that a tensor is being created in.
+    fn scan_disjoint<T>(
+        &self,
+        range: Range<u64>,
+        guard: &Guard,
+        visit: impl FnMut(&Tensor) -> Option<T>,
+    ) -> Option<T> {
+        let before = self.tensors.preceding(range.start.saturating_sub(1), guard);
+        let straddler = before.filter(|before| range.start < before.end());
+        let from = straddler.map_or(range.start, Tensor::start);
+        (self.tensors).scan_from(from, range, Order::Ascending, guard, visit)
     }
 
     /// Visits, in ascending order, the parts of `range` that are known to be dead.
