@@ -80,6 +80,8 @@ void pause_stream(CUstream stream, uint64_t milliseconds);
 void order(CUstream earlier, CUstream later);
 /* Reads more than the budget of other memory, so that everything else has to leave the device. */
 void crowd_out(CUstream stream);
+/* A thread that does so several times in `gpu->side`. */
+pthread_t start_paging_on_the_side(void);
 /* Pinned host memory that kernels can use. */
 void *pinned(size_t bytes);
 

@@ -96,6 +96,18 @@ void crowd_out(CUstream stream) {
     }
 }
 
+static void *page_on_the_side(void *shared) {
+    use_gpu(shared);
+    for (int i = 0; i < 5; i++) crowd_out(gpu->side);
+    return NULL;
+}
+
+pthread_t start_paging_on_the_side(void) {
+    pthread_t thread;
+    REQUIRE(!pthread_create(&thread, NULL, page_on_the_side, gpu));
+    return thread;
+}
+
 void *pinned(size_t bytes) {
     void *memory;
     CHECK(cuMemHostAlloc(&memory, bytes, CU_MEMHOST_DEVICEMAP));

@@ -12,7 +12,9 @@ use tempfile::TempDir;
 use crate::{CProgram, repository, shared_library};
 
 /// A run that takes longer than this has hung.
-const TIME_LIMIT: &str = "60s";
+fn time_limit() -> &'static str {
+    if checker().is_empty() { "1m" } else { "10m" }
+}
 
 /// A directory that holds the simulated driver as `libcuda.so.1`, for `LD_LIBRARY_PATH`.
 pub fn simulated_driver() -> PathBuf {
@@ -88,11 +90,14 @@ impl Run {
             .iter()
             .map(|(name, value)| format!("{name}={value}"));
         let mut words: Vec<_> = variables.collect();
-        words.extend(checker());
+        // Without the library there would be only the client and the driver to check, a second time.
+        if self.variables.contains_key("LD_PRELOAD") {
+            words.extend(checker());
+        }
         words.push(self.program.display().to_string());
         words.extend(self.arguments);
         let output = Command::new("timeout")
-            .args(["--signal=KILL", TIME_LIMIT, "env", "--ignore-environment"])
+            .args(["--signal=KILL", time_limit(), "env", "--ignore-environment"])
             .args([
                 "SIMULATED_CUDA_REPORT=report.%p",
                 "SIMULATED_CUDA_LOG=log.%p",

@@ -212,19 +212,12 @@ CASE(graph, after_a_spoiled_capture, "pages") {
     end(instantiate(capture_mix(CU_STREAM_CAPTURE_MODE_GLOBAL)));
 }
 
-static void *page_on_the_side(void *shared) {
-    use_gpu(shared);
-    for (int i = 0; i < 4; i++) crowd_out(gpu->side);
-    return NULL;
-}
-
 /* The other thread only launches, which a global capture allows. */
 CASE(graph, captures_beside_a_paging_thread, "pages") {
-    pthread_t thread;
     CUgraph graphs[20];
     begin();
     crowd_out(gpu->stream);
-    REQUIRE(!pthread_create(&thread, NULL, page_on_the_side, gpu));
+    pthread_t thread = start_paging_on_the_side();
     for (int i = 0; i < 20; i++) {
         mix(target, source, target, gpu->stream);
         CHECK(cuStreamBeginCapture_v2(gpu->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));

@@ -3,6 +3,19 @@
 
 #include <fcntl.h>
 #include <signal.h>
+#if __has_include(<valgrind/valgrind.h>)
+#include <valgrind/valgrind.h>
+#endif
+
+/* The child has lost the other threads, and with them the last pointers to their memory. So valgrind
+ * is not to look for leaks in it. */
+static pid_t fork_from_threads(void) {
+    pid_t child = fork();
+#ifdef VALGRIND_CLO_CHANGE
+    if (child == 0) VALGRIND_CLO_CHANGE("--leak-check=no");
+#endif
+    return child;
+}
 
 static void await_success(pid_t child) { REQUIRE(exit_status_of(child) == 0); }
 
@@ -12,7 +25,7 @@ CASE(process, fork_while_paging, "pages") {
     void (*dropped)(void *) = dlsym(RTLD_DEFAULT, "fromFrameworkFree");
     for (int round = 0; round < 3; round++) {
         crowd_out(gpu->stream);
-        pid_t child = fork();
+        pid_t child = fork_from_threads();
         if (child == 0) {
             if (dropped) dropped((void *)it.address);
             REQUIRE(cuMemAlloc_v2(&it.address, PIECE) != CUDA_SUCCESS);
@@ -24,20 +37,13 @@ CASE(process, fork_while_paging, "pages") {
     FINISH(it);
 }
 
-static void *keep_paging(void *shared) {
-    use_gpu(shared);
-    for (int i = 0; i < 6; i++) crowd_out(gpu->side);
-    return NULL;
-}
-
 /* The child may inherit any lock that the other thread holds. */
 CASE(process, fork_beside_a_launching_thread, "pages") {
-    pthread_t thread;
     Tensor it = filled(PIECE);
     crowd_out(gpu->stream);
-    REQUIRE(!pthread_create(&thread, NULL, keep_paging, gpu));
+    pthread_t thread = start_paging_on_the_side();
     for (int round = 0; round < 12; round++) {
-        pid_t child = fork();
+        pid_t child = fork_from_threads();
         if (child == 0) {
             /* No inherited handle is used: the driver does not promise to survive that. */
             size_t free, total;
@@ -85,7 +91,8 @@ CASE(process, receiver, "special") {
     VERIFY(it, gpu->stream);
     mix(it, it, it, gpu->stream);
     VERIFY(it, gpu->stream);
-    parcel.descriptor ? unmap_and_release(address, PIECE, handle) : CHECK(cuIpcCloseMemHandle(address));
+    if (parcel.descriptor) unmap_and_release(address, PIECE, handle);
+    CHECK(parcel.descriptor ? cuMemAddressFree(address, PIECE) : cuIpcCloseMemHandle(address));
     free(it.expected);
 }
 
