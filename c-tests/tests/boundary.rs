@@ -79,23 +79,33 @@ fn each_header_compiles_alone_and_twice_as_c_and_as_cpp() {
 #[cfg(debug_assertions)]
 #[test]
 fn a_panic_inside_a_hook_becomes_that_calls_error() {
-    use ulms_c_tests::{CProgram, Run};
+    use ulms_c_tests::{CProgram, Run, unified::blas};
     const CUDA_ERROR_UNKNOWN: &str = "999";
+    const CUBLAS_STATUS_NOT_INITIALIZED: &str = "1";
 
     let exported = exports(&preload_library());
     let names: Vec<_> = exported.lines().filter(|&name| name != "dlsym").collect();
-    let program = CProgram::new("boundary/call_each.c").build();
+    let program = CProgram::new("boundary/call_each.c")
+        .link(&blas(12))
+        .build();
     let run = Run::new(&program, &names)
         .env("ULMS_DEBUG_PANIC", "1")
         .preloaded()
         .succeed();
+    // What the simulated driver and the stand-in for cuBLAS lack is not found.
     let answers = run.stdout.lines().map(|line| line.split_once(' ').unwrap());
-    // The driver calls that the simulated driver lacks are not found, and the hints return nothing.
-    // The process has no cuBLAS or cuDNN, so `dlsym` does not find those either.
-    let statuses: Vec<_> = answers.filter(|(name, _)| name.starts_with("cu")).collect();
-    assert!(statuses.len() > 100, "{run}");
-    for (name, status) in statuses {
-        assert_eq!(status, CUDA_ERROR_UNKNOWN, "{name}");
+    let (mut of_driver, mut of_libraries, mut without_status) = (0, 0, 0);
+    for (name, status) in answers {
+        if name.starts_with("cublas") || name.starts_with("cudnn") {
+            assert_eq!(status, CUBLAS_STATUS_NOT_INITIALIZED, "{name}");
+            of_libraries += 1;
+        } else if name.starts_with("cu") {
+            assert_eq!(status, CUDA_ERROR_UNKNOWN, "{name}");
+            of_driver += 1;
+        } else {
+            without_status += 1;
+        }
     }
-    assert!(run.stdout.contains("fromFrameworkMalloc "), "{run}");
+    assert!(of_driver > 100 && of_libraries > 0, "{run}");
+    assert_eq!(without_status, 8, "the hints and PyTorch's report: {run}");
 }

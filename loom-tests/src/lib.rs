@@ -4,12 +4,17 @@
 
 mod waiter;
 
-use loom::sync::Arc;
+use loom::sync::{Arc, Mutex, MutexGuard};
 use loom::thread::{self, JoinHandle};
 pub use waiter::ModelFutex;
 
 /// The shipped blocking layer, sleeping on a model of the kernel's futex.
 pub type Channel<T> = ulms_core::ring::ChannelWith<T, ModelFutex>;
+
+/// What the HPVM runtime's source files expect of the crate that includes them.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap()
+}
 
 /// Starts a thread that works on `shared`.
 pub fn spawn_with<S: 'static, R: 'static>(

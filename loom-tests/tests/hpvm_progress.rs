@@ -6,15 +6,11 @@
 use loom::cell::Cell;
 use loom::sync::{self, Arc};
 use loom::thread::JoinHandle;
-use ulms_loom_tests::{explore, spawn_with};
+use ulms_loom_tests::{explore, lock, spawn_with};
 
 #[path = "../../ffi/hpvm/src/stream/progress.rs"]
 mod progress;
 use progress::Progress;
-
-fn lock<T>(mutex: &sync::Mutex<T>) -> sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap()
-}
 
 fn stage<const N: usize>(progress: &Arc<Progress>) -> JoinHandle<[u64; N]> {
     let reader = progress.add_reader();

@@ -4,17 +4,12 @@
 
 use loom::cell::UnsafeCell;
 use loom::sync::{self, Arc, atomic::AtomicUsize};
-use loom::thread;
-use ulms_loom_tests::explore;
+use ulms_loom_tests::{explore, lock, spawn_with};
 
 #[allow(dead_code)]
 #[path = "../../ffi/hpvm/src/memory/residence.rs"]
 mod residence;
 use residence::{Hint, Residence};
-
-fn lock<T>(mutex: &sync::Mutex<T>) -> sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap()
-}
 
 loom::lazy_static! {
     static ref HINT: Hint = Hint(AtomicUsize::new(0));
@@ -76,17 +71,12 @@ impl Object {
     }
 }
 
-fn spawn<T: 'static>(object: &Arc<Object>, work: fn(&Object) -> T) -> thread::JoinHandle<T> {
-    let object = Arc::clone(object);
-    thread::spawn(move || work(&object))
-}
-
 #[test]
 fn racing_requests_download_once_and_all_see_the_data() {
     explore(3, || {
         let object = Object::new(8);
         object.add_on_device(7);
-        let others = [(); 2].map(|()| spawn(&object, Object::request));
+        let others = [(); 2].map(|()| spawn_with(&object, Object::request));
         assert_eq!(object.request(), Some(7));
         assert_eq!(others.map(|other| other.join().unwrap()), [Some(7); 2]);
         assert_eq!(object.transfers(), 2);
@@ -98,7 +88,7 @@ fn racing_kernels_upload_once_and_withdraw_the_hint() {
     explore(3, || {
         let object = Object::new(8);
         object.request();
-        let other = spawn(&object, |object| object.add_on_device(1));
+        let other = spawn_with(&object, |object| object.add_on_device(1));
         object.add_on_device(2);
         other.join().unwrap();
         assert_eq!((object.request(), object.transfers()), (Some(3), 2));
@@ -109,7 +99,7 @@ fn racing_kernels_upload_once_and_withdraw_the_hint() {
 fn a_request_that_races_a_kernel_leaves_no_stale_hint() {
     explore(3, || {
         let object = Object::new(8);
-        let other = spawn(&object, |object| {
+        let other = spawn_with(&object, |object| {
             object.request_with(|device| object.transfer(|host| *host = *device))
         });
         object.add_on_device(5);
@@ -123,7 +113,7 @@ fn a_request_that_races_an_untrack_leaves_no_stale_hint() {
     explore(3, || {
         let object = Object::new(8);
         object.add_on_device(5);
-        let other = spawn(&object, Object::request);
+        let other = spawn_with(&object, Object::request);
         object.residence.hold().unwrap().untrack();
         assert!(matches!(other.join().unwrap(), None | Some(5)));
         assert_eq!(object.request(), None);
@@ -137,7 +127,7 @@ fn objects_that_share_a_hint_keep_their_own_data() {
     explore(3, || {
         let (first, second) = (Object::new(8), Object::new(16));
         first.request();
-        let other = spawn(&second, |object| {
+        let other = spawn_with(&second, |object| {
             let mut held = object.residence.hold().unwrap();
             held.bring_to_host(|_| Err(())).unwrap();
             drop(held);

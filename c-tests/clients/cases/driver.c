@@ -63,8 +63,7 @@ CASE(driver, read_before_it_arrives, "special") {
     Tensor it = mapped();
     CHECK(cuMemcpyHtoDAsync_v2(it.address, pinned(PIECE), PIECE, gpu->side));
     mix(tensor(PIECE), it, it, gpu->stream);
-    EXPECT(CUDA_ERROR_ILLEGAL_ADDRESS, cuCtxSynchronize());
-    exit(0);
+    expect_illegal_access();
 }
 
 CASE(driver, host_reads_device_memory, "special") { printf("%d", *(volatile char *)mapped().address); }

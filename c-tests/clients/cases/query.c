@@ -83,21 +83,36 @@ CASE(query, free_memory_is_within_the_budget, "special") {
     REQUIRE(free_memory() == before);
 }
 
-CASE(query, a_destroyed_graph_returns_its_memory, "alone") {
+static void begin_capture_with_scratch(void) {
+    CUdeviceptr scratch;
+    CHECK(cuStreamBeginCapture_v2(gpu->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    CHECK(cuMemAllocAsync(&scratch, PIECE, gpu->stream));
+    CHECK(cuMemsetD8Async(scratch, 0, PIECE, gpu->stream));
+    CHECK(cuMemFreeAsync(scratch, gpu->stream));
+}
+
+CASE(query, a_graph_takes_memory_for_as_long_as_it_can_run, "alone") {
+    CUgraph graph;
+    CUgraphExec executable;
     size_t before = free_memory();
-    for (int round = 0; round < 3; round++) {
-        CUdeviceptr scratch;
-        CUgraph graph;
-        CUgraphExec executable;
-        CHECK(cuStreamBeginCapture_v2(gpu->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-        CHECK(cuMemAllocAsync(&scratch, PIECE, gpu->stream));
-        CHECK(cuMemsetD8Async(scratch, 0, PIECE, gpu->stream));
-        CHECK(cuMemFreeAsync(scratch, gpu->stream));
-        CHECK(cuStreamEndCapture(gpu->stream, &graph));
-        CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
-        CHECK(cuGraphDestroy(graph));
-        CHECK(cuGraphExecDestroy(executable));
-    }
     /* Without a budget, the figure is the card's and may change for other reasons. */
-    REQUIRE(before > BUDGET || free_memory() == before);
+    bool has_no_budget = before > BUDGET;
+
+    begin_capture_with_scratch();
+    CHECK(cuStreamEndCapture(gpu->stream, &graph));
+    CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    CHECK(cuGraphDestroy(graph));
+    REQUIRE(has_no_budget || free_memory() == before - PIECE);
+    CHECK(cuGraphExecDestroy(executable));
+    REQUIRE(has_no_budget || free_memory() == before);
+
+    begin_capture_with_scratch();
+    CHECK(cuStreamEndCapture(gpu->stream, &graph));
+    CHECK(cuGraphDestroy(graph));
+    REQUIRE(has_no_budget || free_memory() == before);
+
+    begin_capture_with_scratch();
+    EXPECT(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, cuStreamSynchronize(gpu->stream));
+    EXPECT(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, cuStreamEndCapture(gpu->stream, &graph));
+    REQUIRE(has_no_budget || free_memory() == before);
 }

@@ -1,0 +1,47 @@
+//! The checks on seeded random input, which is longer than a few seconds of fuzzing would try.
+
+use fastrand::Rng;
+
+fn run(check: fn(&[u8]), cases: u64, longest: usize) {
+    for seed in 0..cases {
+        let mut random = Rng::with_seed(seed);
+        let mut input = vec![0; random.usize(..longest)];
+        random.fill(&mut input);
+        let outcome = std::panic::catch_unwind(|| check(&input));
+        assert!(outcome.is_ok(), "with seed {seed}");
+    }
+}
+
+#[test]
+fn the_map_agrees_with_a_sorted_list() {
+    run(ulms_fuzz::block_map::check, 1000, 3000);
+}
+
+#[test]
+fn the_tracker_agrees_with_a_model_of_every_byte() {
+    run(ulms_fuzz::tracker::check, 100, 3000);
+}
+
+#[test]
+fn the_pager_keeps_its_promises() {
+    run(ulms_fuzz::pager::check, 400, 1500);
+}
+
+#[test]
+fn damaged_images_cause_no_panic() {
+    run(ulms_fuzz::images::check, 20_000, 100);
+}
+
+#[test]
+fn damaged_traces_cause_no_panic() {
+    let trace = include_bytes!("../inputs/trace/every-record");
+    let mut random = Rng::with_seed(1);
+    for _ in 0..5000 {
+        let mut input = trace.to_vec();
+        for _ in 0..8 {
+            input[random.usize(..trace.len())] =
+                trace[random.usize(..trace.len())] ^ u8::from(random.u8(..) < 32) << 7;
+        }
+        ulms_fuzz::trace::check(&input);
+    }
+}
