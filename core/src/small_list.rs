@@ -24,19 +24,20 @@ impl<T, const N: usize> SmallList<T, N> {
     /// Appends an item.
     #[inline]
     pub fn push(&mut self, item: T) {
+        // Were the item passed to the cold path, it would go through the stack on the hot one too.
+        if matches!(self, Self::Inline(items) if items.is_full()) {
+            self.spill();
+        }
         match self {
-            Self::Inline(items) if !items.is_full() => _ = items.push(item),
-            _ => self.spill(item),
+            Self::Inline(items) => _ = items.push(item),
+            Self::Spilled(items) => items.push(item),
         }
     }
 
     #[cold]
-    fn spill(&mut self, item: T) {
-        match self {
-            Self::Spilled(items) => items.push(item),
-            Self::Inline(items) => {
-                *self = Self::Spilled(core::mem::take(items).into_iter().chain([item]).collect());
-            }
+    fn spill(&mut self) {
+        if let Self::Inline(items) = self {
+            *self = Self::Spilled(core::mem::take(items).into_iter().collect());
         }
     }
 }

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::{Result, bail};
-use ulms_core::paging::{BATCH_BYTES, BATCH_OPERATIONS, Operation, Pager, Ticket};
+use ulms_core::paging::{Batch, Operation, Pager, Ticket};
 
 use super::link::Speeds;
 use super::mover::Mover;
@@ -42,8 +42,8 @@ pub struct Machine {
     gpu: f64,
     stream_ends: HashMap<u64, f64>,
     queued: VecDeque<f64>,
-    batch: Vec<Ticket>,
-    batch_bytes: u64,
+    /// The work with no event behind it yet, and its one ticket.
+    batch: Option<(Batch, Ticket)>,
     fenced: VecDeque<(f64, Ticket)>,
 }
 
@@ -67,8 +67,7 @@ impl Machine {
             gpu: 0.0,
             stream_ends: HashMap::new(),
             queued: VecDeque::new(),
-            batch: Vec::new(),
-            batch_bytes: 0,
+            batch: None,
             fenced: VecDeque::new(),
         }
     }
@@ -107,14 +106,8 @@ impl Machine {
         self.gpu = start + duration;
         self.queued.push_back(self.gpu);
         self.stream_ends.insert(stream, self.gpu);
-        self.batch.extend(ticket);
-        let sizes = operation
-            .touches
-            .iter()
-            .map(|touch| touch.range.end - touch.range.start);
-        self.batch_bytes += sizes.sum::<u64>();
-        if self.batch_bytes >= BATCH_BYTES || self.batch.len() >= BATCH_OPERATIONS {
-            self.fence();
+        if let Some(ticket) = ticket {
+            self.add_to_batch(ticket, operation);
         }
         let stall = start - unhindered;
         self.outcome.stall_seconds += stall / 1e9;
@@ -171,10 +164,25 @@ impl Machine {
         in_slots.len() as u64 * self.page_bytes
     }
 
+    fn add_to_batch(&mut self, ticket: Ticket, operation: Operation<'_>) {
+        let (batch, kept) = self.batch.get_or_insert((Batch::default(), ticket));
+        let has_grown = self
+            .pager
+            .as_mut()
+            .and_then(|pager| pager.merge(*kept, ticket));
+        let sizes = operation
+            .touches
+            .iter()
+            .map(|touch| touch.range.end - touch.range.start);
+        batch.count(sizes.sum(), has_grown != Some(false));
+        if batch.is_full() {
+            self.fence();
+        }
+    }
+
     fn fence(&mut self) {
         self.fenced
-            .extend(self.batch.drain(..).map(|ticket| (self.gpu, ticket)));
-        self.batch_bytes = 0;
+            .extend(self.batch.take().map(|(_, ticket)| (self.gpu, ticket)));
     }
 
     fn wake_pager(&mut self) {

@@ -14,6 +14,7 @@
 //! - Every ticket becomes ready once the moves finish and the ready operations complete. An
 //!   expedited one needs only the moves.
 
+mod batch;
 mod lifetimes;
 mod moves;
 mod pager;
@@ -25,6 +26,7 @@ mod tickets;
 
 use core::ops::Range;
 
+pub use batch::Batch;
 pub use moves::COPIES_IN_FLIGHT;
 pub use pager::Pager;
 pub use sectors::Sectors;
@@ -43,11 +45,6 @@ pub fn page_bytes_for(budget: u64) -> u64 {
     }
 }
 
-/// Operations are completed in batches. One closes once it has touched this much, so that it never
-/// keeps much memory from moving.
-pub const BATCH_BYTES: u64 = 16 << 20;
-/// A batch also closes at this length.
-pub const BATCH_OPERATIONS: usize = 64;
 /// What may be queued outbound, and so how long a mapping may wait for the copy engine: under 1 ms.
 pub const OUTBOUND_BYTES: u64 = 32 << 20;
 /// Mappings made in a row. More would leave both directions of the link unattended.

@@ -273,13 +273,6 @@ impl Pager {
         }
     }
 
-    /// Makes one ticket hold the pages of two that are ready and will complete together. If this
-    /// gives true, `other` has ended.
-    #[must_use]
-    pub fn merge(&mut self, kept: Ticket, other: Ticket) -> bool {
-        self.tickets.merge(kept, other, &mut self.pages)
-    }
-
     /// The operation has finished or was cancelled, ready or not.
     pub fn complete(&mut self, ticket: Ticket) {
         if self.tickets.get(ticket).is_some() {

@@ -368,10 +368,10 @@ impl Pager {
                 continue;
             };
             let page = &self.pages[id];
-            if !wants_frame(page) || page.touched_at > self.plan.made_at {
+            if !wants_frame(page) || page.claimed || page.touched_at > self.plan.made_at {
                 self.plan.victims.remove(index);
                 self.plan.due -= usize::from(index < self.plan.due);
-            } else if page.claimed || !page.keeps_frame() {
+            } else if !page.keeps_frame() {
                 index += 1;
             } else if self.is_busy(page) {
                 (index, busy) = (index + 1, busy + 1);

@@ -146,16 +146,18 @@ impl Tickets {
     }
 
     /// Ends `other`, but has `kept` hold its pages.
-    pub fn merge(&mut self, kept: Ticket, other: Ticket, pages: &mut Pages) -> bool {
-        let Ok([into, from]) = self.entries.get_disjoint_mut([kept.index, other.index]) else {
-            return false;
-        };
+    pub fn merge(&mut self, kept: Ticket, other: Ticket, pages: &mut Pages) -> Option<bool> {
+        let [into, from] = self
+            .entries
+            .get_disjoint_mut([kept.index, other.index])
+            .ok()?;
         let is_mergeable = |entry: &Entry, ticket: Ticket| {
             entry.serial == ticket.serial && entry.ready && entry.access == Access::Listed
         };
         if !is_mergeable(into, kept) || !is_mergeable(from, other) {
-            return false;
+            return None;
         }
+        let held = into.pages.len();
         for &(id, sectors) in &from.pages {
             pages.mark_use(id, sectors, |page| {
                 if core::mem::replace(&mut page.merged_into, kept.serial) == kept.serial {
@@ -167,7 +169,7 @@ impl Tickets {
         }
         from.serial = 0;
         self.unused.push(other.index);
-        true
+        Some(into.pages.len() > held)
     }
 
     pub fn move_to_front(&mut self, ticket: Ticket) {

@@ -307,7 +307,8 @@ impl World {
             .map(|index| self.poll(index) && self.jobs[index].access == Access::Listed);
         let has_merged = self
             .pager
-            .merge(self.jobs[kept].ticket, self.jobs[other].ticket);
+            .merge(self.jobs[kept].ticket, self.jobs[other].ticket)
+            .is_some();
         assert_eq!(has_merged, kept != other && can_merge == [true; 2]);
         if has_merged {
             let addresses = std::mem::take(&mut self.jobs[other].addresses);

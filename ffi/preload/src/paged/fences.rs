@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::paging::{BATCH_BYTES, BATCH_OPERATIONS, Ticket};
+use ulms_core::paging::{self, Ticket};
 
 use super::state::{Locked, State, lock};
 use super::worker;
@@ -43,8 +43,7 @@ pub type Claim = (CUdevice, Ticket);
 struct Batch {
     lane: Lane,
     claims: Vec<Claim>,
-    bytes: u64,
-    operations: usize,
+    size: paging::Batch,
 }
 
 pub struct Fence {
@@ -151,7 +150,8 @@ impl State {
 
 impl Locked {
     /// Completes `claims` once the work that this thread has just queued on `lane` has finished.
-    pub fn fence(&mut self, lane: Lane, claims: &[Claim], bytes: u64) {
+    /// It touches `bytes`; with `None` it gets an event at once.
+    pub fn fence(&mut self, lane: Lane, claims: &[Claim], bytes: Option<u64>) {
         // No other thread can reach a per-thread stream, and any stream may join a capture.
         let is_urgent = self.waiters > 0 || lane.thread != 0 || dispatch::is_any_capturing();
         let State {
@@ -166,26 +166,26 @@ impl Locked {
                 batches.push(Batch {
                     lane,
                     claims: Vec::new(),
-                    bytes: 0,
-                    operations: 0,
+                    size: paging::Batch::default(),
                 });
                 batches.len() - 1
             });
         let batch = &mut batches[index];
+        let mut holds_more = false;
         for &(device, ticket) in claims {
             // So the worker has one ticket to complete, and this thread reuses one that is in its cache.
             let kept = batch.claims.iter().find(|(other, _)| *other == device);
             let pager = devices.get_mut(&device).and_then(|it| it.pager.as_mut());
-            if !kept
+            let has_grown = kept
                 .zip(pager)
-                .is_some_and(|(&(_, kept), pager)| pager.merge(kept, ticket))
-            {
-                batch.claims.push((device, ticket));
-            }
+                .and_then(|(&(_, kept), pager)| pager.merge(kept, ticket));
+            batch
+                .claims
+                .extend(has_grown.is_none().then_some((device, ticket)));
+            holds_more |= has_grown != Some(false);
         }
-        batch.bytes = batch.bytes.saturating_add(bytes);
-        batch.operations += 1;
-        if is_urgent || batch.bytes >= BATCH_BYTES || batch.operations >= BATCH_OPERATIONS {
+        batch.size.count(bytes.unwrap_or(0), holds_more);
+        if is_urgent || bytes.is_none() || batch.size.is_full() {
             let batch = batches.swap_remove(index);
             let (mut fence, event) = self.fences.open(batch);
             // Recording blocks while the stream's queue is full.

@@ -130,11 +130,7 @@ impl Locked {
             .iter()
             .map(|operand| operand.range.end - operand.range.start)
             .sum();
-        self.fence(
-            lane,
-            &claims,
-            if reach.is_anywhere { u64::MAX } else { bytes },
-        );
+        self.fence(lane, &claims, (!reach.is_anywhere).then_some(bytes));
         Ok(())
     }
 
@@ -218,7 +214,7 @@ impl Locked {
         let _relaxed = RelaxedCapture::begin();
         self.guess_writes(reach, &runtime::lock(habits));
         let stamp = self.tables.stamp();
-        self.fence(lane, &[], u64::MAX);
+        self.fence(lane, &[], None);
         let found = self.drain().and_then(|()| self.find_writes(reach, stamp));
         let mut habits = runtime::lock(habits);
         if let Ok(written) = found {
@@ -231,7 +227,7 @@ impl Locked {
         habits.assume_the_worst();
         self.guess_writes(reach, &habits);
         drop(habits);
-        self.fence(lane, claims, u64::MAX);
+        self.fence(lane, claims, None);
     }
 
     /// Completes tickets whose memory no queued work needs.
