@@ -163,16 +163,22 @@ fn compare(range: &Range<u64>, map: &BlockMap<usize>, model: &Model, guard: &Gua
             let innermost = (model.entries()).rfind(|entry| (entry.0..entry.1).contains(&address));
             assert_eq!(map.find(address, guard).map(entry), innermost);
             assert_eq!(map.get(address, guard).map(entry), model.at_start(address));
+            let preceding = model.entries().rfind(|entry| entry.0 <= address);
+            assert_eq!(map.preceding(address, guard).map(entry), preceding);
         }
     }
+    assert!(!map.is_vacant() || model.0.is_empty());
     let mut expected = model.overlapping(range);
-    for order in [Order::Ascending, Order::Descending] {
-        let mut seen = Vec::new();
-        map.scan(range.clone(), order, guard, |block| {
-            seen.push(entry(block));
-            None::<()>
-        });
-        assert_eq!(seen, expected);
-        expected.reverse();
+    for lowest_start in [0, range.start / 2, range.start] {
+        expected.retain(|entry| entry.0 >= lowest_start);
+        for order in [Order::Ascending, Order::Descending] {
+            let mut seen = Vec::new();
+            map.scan_from(lowest_start, range.clone(), order, guard, |block| {
+                seen.push(entry(block));
+                None::<()>
+            });
+            assert_eq!(seen, expected);
+            expected.reverse();
+        }
     }
 }
