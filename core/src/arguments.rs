@@ -32,21 +32,22 @@ pub fn find_addresses(
             any | (u32::from_le_bytes(*half).wrapping_sub(upper(lowest)) <= upper_span)
         })
     };
-    for (offset, group) in (skipped..)
-        .step_by(GROUP_BYTES)
-        .zip(aligned.chunks(GROUP_BYTES))
-    {
-        if group
-            .first_chunk()
-            .is_some_and(|whole| !may_hold_one(whole))
+    let (mut offset, mut rest) = (skipped, aligned);
+    loop {
+        while let Some((group, after)) = rest.split_first_chunk()
+            && !may_hold_one(group)
         {
-            continue;
+            (offset, rest) = (offset + GROUP_BYTES, after);
         }
-        for (index, word) in group.as_chunks::<8>().0.iter().enumerate() {
+        for _ in 0..GROUP_BYTES / 8 {
+            let Some((word, after)) = rest.split_first_chunk() else {
+                return;
+            };
             let address = u64::from_le_bytes(*word);
             if address.wrapping_sub(lowest) < span {
-                found(offset + index * 8, address);
+                found(offset, address);
             }
+            (offset, rest) = (offset + 8, after);
         }
     }
 }

@@ -92,6 +92,7 @@ impl Machine {
         };
         self.wait_until((self.host + ISSUE).max(room_at.unwrap_or(0.0)), observe);
         let unhindered = self.end();
+        self.wait_until(self.mover.planned_at, observe);
         let ticket = self.pager.as_mut().map(|pager| pager.submit(operation));
         let mut duration = nanos as f64 + std::mem::take(&mut self.delay);
         if let Some(ticket) = ticket {

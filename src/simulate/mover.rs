@@ -16,6 +16,8 @@ use super::packing::Packer;
 const GRANT: f64 = 36_000.0;
 const UNMAP: f64 = 31_000.0;
 
+/// Planning, for each page, block and expected use.
+const PLANNING: f64 = 80.0;
 const COPY_CALL: f64 = 8_000.0;
 /// Launching a packing kernel, and asking whether it has ended.
 const KERNEL_CALLS: f64 = 12_000.0;
@@ -31,6 +33,8 @@ enum Phase {
 pub struct Mover {
     /// When the thread is next free.
     pub time: f64,
+    /// When it last finished planning, during which the host cannot use the pager.
+    pub planned_at: f64,
     pub link: Link,
     /// Pages that are used from their slots.
     pub host_mapped: HashSet<u64>,
@@ -52,6 +56,7 @@ impl Mover {
     pub fn new(page_bytes: u64, speeds: Speeds, packer: Packer) -> Self {
         Self {
             time: 0.0,
+            planned_at: 0.0,
             link: Link::new(speeds),
             host_mapped: HashSet::new(),
             copied: [0; 2],
@@ -113,6 +118,11 @@ impl Mover {
                     self.grants.insert(index, order);
                 }
             }
+        }
+        let work = pager.take_planning_work();
+        if work > 0 {
+            self.time += work as f64 * PLANNING;
+            self.planned_at = self.time;
         }
     }
 

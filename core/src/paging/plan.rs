@@ -43,6 +43,8 @@ pub(super) struct Plan {
     lasts_for: u64,
     /// Pages touched since then after a pause. A loop over the same blocks changes nothing.
     woken: usize,
+    /// Steps taken by plans, until someone asks.
+    work: u64,
     /// Frames kept out of the forecast's reach, so that copies run ahead of the operations.
     reserve: usize,
     /// Pages that could give up their frames, furthest use first, with that distance.
@@ -201,6 +203,11 @@ fn wants_frame(page: &Page) -> bool {
 }
 
 impl Pager {
+    /// The pages, blocks and expected uses that planning has gone through since the last call.
+    pub fn take_planning_work(&mut self) -> u64 {
+        core::mem::take(&mut self.plan.work)
+    }
+
     pub(super) fn refresh_plan(&mut self) {
         let plan = &self.plan;
         if !plan.valid
@@ -278,6 +285,7 @@ impl Pager {
         let plan = &mut self.plan;
         (plan.made_at, plan.valid, plan.touched, plan.woken) = (self.clock, true, 0, 0);
         let work = self.pages.len() + plan.outlook.spans.len() + plan.outlook.blocks.len();
+        plan.work += work as u64;
         let touches = work / PLAN_WORK_PER_TOUCH;
         // Cheap plans need not be incessant, and dear ones must not outlive a small budget's contents by much.
         let touches = touches

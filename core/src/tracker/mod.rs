@@ -164,11 +164,15 @@ impl Tracker {
         let allocation = self.allocations.find(address, guard);
         let held = allocation.is_some_and(|allocation| allocation.value().load(Relaxed));
         let allocation = allocation.map(block_map::Block::range);
-        let tensor = self.tensors.preceding(address, guard);
-        let tensor = tensor.filter(|tensor| address < tensor.end());
-        let (range, kind) = match tensor.and_then(Self::describe) {
-            Some(tensor) => tensor,
-            None => self.look_around(address, allocation.clone()?, guard),
+        let (range, kind) = if self.tensors.is_vacant() {
+            (allocation.clone()?, Kind::Untracked)
+        } else {
+            let tensor = self.tensors.preceding(address, guard);
+            let tensor = tensor.filter(|tensor| address < tensor.end());
+            match tensor.and_then(Self::describe) {
+                Some(tensor) => tensor,
+                None => self.look_around(address, allocation.clone()?, guard),
+            }
         };
         let is_spared = kind == Kind::Dropped && self.touches_held(range.clone(), guard);
         Some(Block {

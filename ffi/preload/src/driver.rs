@@ -127,6 +127,9 @@ impl Stream {
     pub const PER_THREAD: Self = Self(CU_STREAM_PER_THREAD);
 
     pub fn context(self) -> Result<Context> {
+        if self == Self::LEGACY || self == Self::PER_THREAD {
+            return Context::current();
+        }
         // SAFETY: `output` supplies the only pointer.
         output(|context| unsafe { cuStreamGetCtx(self.0, context) }).map(Context)
     }

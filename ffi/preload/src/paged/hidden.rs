@@ -174,7 +174,7 @@ impl State {
 
     /// Records what a launch may have written, going by its kernel's habits.
     pub fn guess_writes(&mut self, reach: &Reach, habits: &Habits) {
-        let has_table = reach.has_table();
+        let has_table = reach.has_table;
         for holder in reach
             .operands
             .iter()

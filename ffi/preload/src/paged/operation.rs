@@ -9,7 +9,7 @@ use ulms_core::paging::{Access, Operation, Ticket, Touch};
 use ulms_core::small_list::SmallList;
 use ulms_core::tables::{Habits, Targets};
 
-use super::device::ordinal_at;
+use super::device::{Device, ordinal_at};
 use super::fences::{Claim, Lane};
 use super::reach::{FIRST_ARGUMENT, Operand, Place, Reach};
 use super::state::{Locked, lock};
@@ -105,7 +105,7 @@ impl Locked {
             transfers
                 .iter()
                 .for_each(|transfer| self.note_transfer(transfer));
-        } else if reach.is_anywhere || reach.has_table() {
+        } else if reach.is_anywhere || reach.has_table {
             counters().hidden_pointer_launches.fetch_add(1, Relaxed);
             log!(Debug, "{} {}", work.name(), reach);
         }
@@ -149,7 +149,7 @@ impl Locked {
                 .live()
                 .map(|operand| (operand.position, operand.is_table)),
         );
-        if !is_watched && known.is_plain() && !reach.has_table() {
+        if !is_watched && known.is_plain() && !reach.has_table {
             return Care::None;
         }
         let care = if is_watched { Care::Watch } else { Care::Guess };
@@ -221,7 +221,7 @@ impl Locked {
             self.load_packers();
             written
                 .iter()
-                .for_each(|holder| habits.learn(holder.position, reach.has_table()));
+                .for_each(|holder| habits.learn(holder.position, reach.has_table));
             return self.release(claims);
         }
         habits.assume_the_worst();
@@ -244,9 +244,12 @@ impl Locked {
         for ordinal in 0..=last {
             let mut touches = SmallList::default();
             self.add_touches(ordinal, operands, &mut touches);
-            let Some(pager) = self
-                .pager(ordinal)
-                .filter(|_| !touches.is_empty() || access == Access::Anywhere)
+            let is_touched = !touches.is_empty() || access == Access::Anywhere;
+            let Some(Device {
+                pager: Some(pager),
+                has_mapped_slots,
+                ..
+            }) = self.devices.get_mut(&ordinal).filter(|_| is_touched)
             else {
                 continue;
             };
@@ -256,10 +259,11 @@ impl Locked {
                 access,
             });
             claims.push((ordinal, ticket));
-            if !pager.is_ready(ticket) {
-                self.wait_for(ordinal, ticket)
-                    .inspect_err(|_| self.release(&claims))?;
+            if pager.is_ready(ticket) && !*has_mapped_slots {
+                continue;
             }
+            self.wait_for(ordinal, ticket)
+                .inspect_err(|_| self.release(&claims))?;
             if kind != OTHER && self.device(ordinal)?.is_in_place(&touches) {
                 counters().in_place_launches.fetch_add(1, Relaxed);
             }

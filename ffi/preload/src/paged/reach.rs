@@ -52,6 +52,8 @@ pub struct Reach {
     pub operands: SmallList<Operand, 16>,
     /// Tables that must be read before the work can run.
     pub unread: Vec<Operand>,
+    /// Some operand is a table.
+    pub has_table: bool,
     /// It may touch more than `operands`.
     pub is_anywhere: bool,
 }
@@ -81,10 +83,6 @@ impl Reach {
         self.operands
             .iter()
             .filter(|operand| operand.place != Place::Paged { is_dropped: true })
-    }
-
-    pub fn has_table(&self) -> bool {
-        self.operands.iter().any(|operand| operand.is_table)
     }
 
     /// A kernel's operands, and then the blocks that the framework has activated for it, if any.
@@ -241,7 +239,7 @@ impl State {
     pub fn find_reach(&mut self, work: &Work, context: Context, reach: &mut Reach) {
         reach.operands.clear();
         reach.unread.clear();
-        reach.is_anywhere = false;
+        (reach.has_table, reach.is_anywhere) = (false, false);
         match work {
             Work::Transfers(transfers) => return reach.add_transfers(transfers),
             Work::Opaque => reach.is_anywhere = true,
@@ -254,6 +252,7 @@ impl State {
             reach.is_anywhere = false;
         } else if reach.operands.iter().any(may_be_table) {
             self.follow_tables(reach);
+            reach.has_table = reach.operands.iter().any(|operand| operand.is_table);
         }
     }
 
