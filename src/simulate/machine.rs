@@ -15,6 +15,8 @@ use super::{Event, Outcome};
 /// The nanoseconds that the host takes for an operation, and the pager thread to notice something.
 const ISSUE: f64 = 8_000.0;
 const WAKE: f64 = 20_000.0;
+/// What an operation and its tensors cost the host besides, while paging, with cold caches.
+const TRACKING: f64 = 4_000.0;
 /// How many operations the host can be ahead of the GPU.
 const QUEUE_DEPTH: usize = 1000;
 
@@ -90,7 +92,8 @@ impl Machine {
         } else {
             None
         };
-        self.wait_until((self.host + ISSUE).max(room_at.unwrap_or(0.0)), observe);
+        let issue = ISSUE + self.pager.as_ref().map_or(0.0, |_| TRACKING);
+        self.wait_until((self.host + issue).max(room_at.unwrap_or(0.0)), observe);
         let unhindered = self.end();
         self.wait_until(self.mover.planned_at, observe);
         let ticket = self.pager.as_mut().map(|pager| pager.submit(operation));

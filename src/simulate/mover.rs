@@ -12,9 +12,9 @@ use super::link::{Direction, Link, Speeds};
 use super::machine::Observer;
 use super::packing::Packer;
 
-/// In nanoseconds.
-const GRANT: f64 = 36_000.0;
-const UNMAP: f64 = 31_000.0;
+/// In nanoseconds, as timed inside jobs that were paging.
+const GRANT: f64 = 44_000.0;
+const UNMAP: f64 = 37_000.0;
 
 /// Planning, for each page, block and expected use.
 const PLANNING: f64 = 80.0;
