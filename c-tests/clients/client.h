@@ -24,6 +24,7 @@
  *   hidden     fails if hidden pointers are not protected
  *   alone      needs a process of its own
  *   bare       is called before CUDA is set up, and alone
+ *   extra      needs libraries/extras.c on the simulated driver, and has a test of its own
  *   special    is run only by a test that names it */
 #define CASE(topic, name, traits) \
     static void topic##_##name(void); \

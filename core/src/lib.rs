@@ -9,6 +9,7 @@ extern crate std;
 pub mod arena;
 pub mod arguments;
 pub mod block_map;
+pub mod disjoint;
 pub mod epoch;
 pub mod forecast;
 pub mod gate;

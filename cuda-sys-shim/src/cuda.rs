@@ -21,6 +21,8 @@ macro_rules! driver_functions {
         /// Each function's address in the driver.
         pub mod entry {
             $(pub static $name: crate::Entry = crate::Entry::new(concat!(stringify!($name), "\0"));)*
+
+            pub static ALL: &[&crate::Entry] = &[$(&$name),*];
         }
 
         $(

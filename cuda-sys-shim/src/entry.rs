@@ -8,6 +8,9 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 /// Gives the address of the driver's export of that name, or null.
 pub type Resolver = fn(&CStr) -> *mut c_void;
 
+/// No function lies at this address.
+const ABSENT: usize = 1;
+
 static RESOLVER: OnceLock<Resolver> = OnceLock::new();
 
 /// Chooses how driver functions are found; the first choice stands.
@@ -20,7 +23,7 @@ pub fn set_resolver(resolver: Resolver) {
 /// One export of the driver.
 pub struct Entry {
     name: &'static CStr,
-    /// Null until found. Every writer stores the same code address, so Relaxed is enough.
+    /// Null until found, or [`ABSENT`]. Every writer stores the same code address, so Relaxed is enough.
     address: AtomicPtr<c_void>,
 }
 
@@ -44,11 +47,18 @@ impl Entry {
     /// The driver's function, or null if no driver is loaded or it lacks this one.
     #[inline]
     pub fn address(&self) -> *mut c_void {
-        let address = self.address.load(Relaxed);
-        if address.is_null() {
-            self.resolve()
-        } else {
-            address
+        match self.address.load(Relaxed) {
+            address if address.addr() > ABSENT => address,
+            address if address.is_null() => self.resolve(),
+            _ => ptr::null_mut(),
+        }
+    }
+
+    /// Looks the function up for the last time. The driver must be loaded.
+    pub fn settle(&self) {
+        if self.address().is_null() {
+            let absent = ptr::without_provenance_mut(ABSENT);
+            self.address.store(absent, Relaxed);
         }
     }
 

@@ -47,3 +47,10 @@ fn complain(message: impl std::fmt::Display) {
     // A closed stderr is no reason to fail the call.
     let _ = writeln!(std::io::stderr(), "simulated CUDA driver: {message}");
 }
+
+// Lets a library's constructor use the driver: glibc's function would have our threads wait for the
+// loader's lock, and without it the standard library keeps thread-local destructors itself.
+std::arch::global_asm!(
+    ".weak __cxa_thread_atexit_impl",
+    ".hidden __cxa_thread_atexit_impl"
+);

@@ -84,7 +84,7 @@ pub fn ordinary_cases() -> Vec<Case> {
         .stdout
         .lines()
         .map(case)
-        .filter(|case| !case.is("special"))
+        .filter(|case| !case.is("special") && !case.is("extra"))
         .collect()
 }
 

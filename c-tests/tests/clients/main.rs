@@ -1,6 +1,7 @@
 //! The C clients in `c-tests/clients`, on the simulated driver, with and without the preload library.
 
 mod driver;
+mod extras;
 mod faults;
 mod harness;
 mod limits;

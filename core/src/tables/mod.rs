@@ -10,6 +10,8 @@ pub use habits::{Habits, Position};
 use alloc::{collections::BTreeMap, vec::Vec};
 use core::ops::Range;
 
+use crate::disjoint;
+
 /// Past this many, a guess is replaced by reading the memory.
 const MOST_GUESSES: usize = 32;
 
@@ -81,14 +83,8 @@ impl Tables {
 
     /// The tables that overlap `range`, last first.
     pub fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, &Targets)> {
-        let start = if range.is_empty() {
-            u64::MAX
-        } else {
-            range.start
-        };
-        (self.tables.range(..range.end).rev())
-            .take_while(move |(_, table)| table.end > start)
-            .map(|(&start, table)| (start..table.end, &table.targets))
+        disjoint::overlapping(&self.tables, range, |table| table.end)
+            .map(|(start, table)| (start..table.end, &table.targets))
     }
 
     /// Notes that `range` may hold `targets`, besides whatever it held.

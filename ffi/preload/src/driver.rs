@@ -54,6 +54,30 @@ impl Context {
         }
     }
 
+    /// The device's primary context, if it is active.
+    pub fn primary(device: CUdevice) -> Option<Self> {
+        if !is_primary_active(device) {
+            return None;
+        }
+        // SAFETY: `output` supplies the only pointer, and the release undoes only this retain.
+        unsafe {
+            let context = output(|context| cuDevicePrimaryCtxRetain(context, device)).ok()?;
+            cuDevicePrimaryCtxRelease_v2(device);
+            Some(Self(context))
+        }
+    }
+
+    /// The context whose end frees what is allocated in this one: for a green one, the primary.
+    pub fn owner_of_memory(self) -> Self {
+        // SAFETY: `output` supplies the only pointer.
+        let green = || output(|green| unsafe { cuStreamGetGreenCtx(CU_STREAM_LEGACY, green) });
+        match self.within(green) {
+            Ok(green) if !green.is_null() => self.device().ok().and_then(Self::primary),
+            _ => None,
+        }
+        .unwrap_or(self)
+    }
+
     /// Runs `body` with this context current.
     pub fn within<T>(self, body: impl FnOnce() -> Result<T>) -> Result<T> {
         if Self::current() == Ok(self) {
@@ -249,6 +273,12 @@ impl EventPool {
             });
         &mut self.0[index].1
     }
+}
+
+pub fn is_primary_active(device: CUdevice) -> bool {
+    let mut flags = 0;
+    // SAFETY: both outputs are locals.
+    output(|active| unsafe { cuDevicePrimaryCtxGetState(device, &mut flags, active) }) != Ok(0)
 }
 
 pub fn device_attribute(device: CUdevice, attribute: CUdevice_attribute) -> Result<i32> {

@@ -21,5 +21,6 @@ mod modules;
 mod paged;
 mod recorder;
 mod runtime;
+mod signals;
 mod unified;
 mod work;

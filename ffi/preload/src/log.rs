@@ -3,6 +3,8 @@
 use std::fmt::Arguments;
 use std::io::Write;
 
+use crate::signals;
+
 /// `log!(Warn, "...")` writes a line if `ULMS_LOG_LEVEL` admits that level.
 macro_rules! log {
     ($level:ident, $($message:tt)*) => {
@@ -14,5 +16,6 @@ macro_rules! log {
 
 pub fn write_line(message: Arguments<'_>) {
     // One write, so that the lines of several ranks do not mix. A closed stream is not our problem.
-    let _ = std::io::stderr().write_all(format!("ulms: {message}\n").as_bytes());
+    let line = format!("ulms: {message}\n");
+    let _ = signals::without_write_signals(|| std::io::stderr().write_all(line.as_bytes()));
 }

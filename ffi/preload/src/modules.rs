@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use cuda_sys_shim::cuda::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::driver::{Context, Result, device_attribute};
+use crate::driver::{Context, Result, device_attribute, output};
 use crate::interpose::segment_at;
 use crate::runtime::lock;
 use crate::work::span;
@@ -42,14 +42,43 @@ pub struct Module {
     has_none: AtomicBool,
 }
 
+pub struct Variable {
+    pub range: Range<u64>,
+    pub is_managed: bool,
+}
+
 #[derive(Default)]
 struct Variables {
     /// An image that outlives the module, left unread until a paged launch needs it.
-    unread: Option<&'static [u8]>,
+    unread: Option<Unread>,
     is_unreadable: bool,
     names: Vec<CString>,
     /// A library has a copy of its variables in each context.
     places: Vec<(Context, Arc<[Range<u64>]>)>,
+    /// The start of each variable that has been located, in any context.
+    located: FxHashSet<(Context, u64)>,
+    /// The handles that were taken from the library.
+    parts: Vec<usize>,
+}
+
+/// An image among the constants of a loaded file, which the program may close before the module.
+struct Unread {
+    start: usize,
+    bytes: usize,
+    file: (u64, CString),
+}
+
+impl Unread {
+    fn file_of(start: usize) -> Option<(u64, CString)> {
+        let segment = segment_at(start as _).filter(|segment| !segment.is_writable)?;
+        Some((segment.base, segment.path.into()))
+    }
+
+    fn image(&self) -> Option<&[u8]> {
+        // SAFETY: the file is still loaded where it was, and these bytes of it never change.
+        (Self::file_of(self.start)? == self.file)
+            .then(|| unsafe { std::slice::from_raw_parts(self.start as _, self.bytes) })
+    }
 }
 
 /// Notes a loaded image; `None` if its bytes could not be had.
@@ -59,11 +88,10 @@ pub fn add(loaded: Loaded, image: Option<&[u8]>) {
         ..Variables::default()
     };
     if let Some(image) = image {
-        if segment_at(image.as_ptr().cast()).is_some_and(|segment| !segment.is_writable) {
-            // SAFETY: constant data of a loaded file, which unloads its modules before it goes.
-            variables.unread = Some(unsafe { &*std::ptr::from_ref(image) });
-        } else {
-            variables.read(image);
+        let (start, bytes) = (image.as_ptr() as usize, image.len());
+        match Unread::file_of(start) {
+            Some(file) => variables.unread = Some(Unread { start, bytes, file }),
+            None => variables.read(image),
         }
     }
     let (Loaded::Module(handle) | Loaded::Library(handle)) = loaded;
@@ -80,8 +108,10 @@ pub fn add(loaded: Loaded, image: Option<&[u8]>) {
 /// Notes that the handle `part` was taken from `whole`.
 pub fn derive(part: usize, whole: usize) {
     let mut modules = lock(&MODULES);
-    if let Some(module) = modules.get(&whole).cloned() {
-        modules.insert(part, module);
+    if let Some(module) = modules.get(&whole).cloned()
+        && (modules.insert(part, module.clone())).is_none_or(|old| !Arc::ptr_eq(&old, &module))
+    {
+        lock(&module.variables).parts.push(part);
     }
 }
 
@@ -89,25 +119,26 @@ pub fn find(handle: usize) -> Option<Arc<Module>> {
     lock(&MODULES).get(&handle).cloned()
 }
 
-/// Forgets a module, and returns where its variables were.
-pub fn remove(handle: usize) -> Vec<Range<u64>> {
-    let Some(module) = find(handle) else {
+/// Forgets a module, and returns where its variables began.
+pub fn remove(handle: usize) -> Vec<u64> {
+    let mut modules = lock(&MODULES);
+    let Some(module) = modules.remove(&handle) else {
         return Vec::new();
     };
-    lock(&MODULES).retain(|_, other| !Arc::ptr_eq(other, &module));
     let variables = lock(&module.variables);
-    variables
-        .places
-        .iter()
-        .flat_map(|(_, ranges)| ranges.iter().cloned())
-        .collect()
+    for part in &variables.parts {
+        if modules.get(part).is_some_and(|it| Arc::ptr_eq(it, &module)) {
+            modules.remove(part);
+        }
+    }
+    variables.located.iter().map(|&(_, start)| start).collect()
 }
 
 pub fn forget_context(context: Context) {
     for module in lock(&MODULES).values() {
-        lock(&module.variables)
-            .places
-            .retain(|(owner, _)| *owner != context);
+        let mut variables = lock(&module.variables);
+        variables.places.retain(|(owner, _)| *owner != context);
+        variables.located.retain(|(owner, _)| *owner != context);
     }
 }
 
@@ -120,8 +151,11 @@ impl Module {
     /// Where the variables are in `context`. `None` if that cannot be known.
     pub fn variables(&self, context: Context) -> Option<Arc<[Range<u64>]>> {
         let mut variables = lock(&self.variables);
-        if let Some(image) = variables.unread.take() {
-            variables.read(image);
+        if let Some(unread) = variables.unread.take() {
+            match unread.image() {
+                Some(image) => variables.read(image),
+                None => variables.is_unreadable = true,
+            }
         }
         if variables.is_unreadable {
             return None;
@@ -130,13 +164,13 @@ impl Module {
         if let Some((_, ranges)) = variables.places.iter().find(|(owner, _)| *owner == context) {
             return Some(ranges.clone());
         }
-        // A variable that the driver cannot name may still be there, so that counts as not knowing.
-        let found = variables
-            .names
-            .iter()
-            .map(|name| self.locate(name, context));
-
-        let found = found.collect::<Result<Arc<[_]>>>();
+        // A variable that the driver cannot name may still be there, and the host writes a managed
+        // one unseen. Both count as not knowing.
+        let locate = |name: &CString| match self.locate(name, context)? {
+            variable if variable.is_managed => Err(CUDA_ERROR_NOT_FOUND),
+            variable => Ok(variable.range),
+        };
+        let found: Result<Arc<[_]>> = variables.names.iter().map(locate).collect();
         variables.is_unreadable = found == Err(CUDA_ERROR_NOT_FOUND);
         let ranges = found
             .inspect_err(|error| {
@@ -147,12 +181,13 @@ impl Module {
                 )
             })
             .ok()?;
+        (variables.located).extend(ranges.iter().map(|range| (context, range.start)));
         variables.places.push((context, ranges.clone()));
         Some(ranges)
     }
 
     /// Adds a variable that the program asked for, such as a constant that the host fills.
-    pub fn add_variable(&self, name: &CStr, context: Context) -> Result<Range<u64>> {
+    pub fn add_variable(&self, name: &CStr, context: Context) -> Result<Variable> {
         let mut variables = lock(&self.variables);
         if !variables.names.iter().any(|known| **known == *name) {
             variables.names.push(name.into());
@@ -160,25 +195,35 @@ impl Module {
             variables.places.clear();
         }
         self.locate(name, context)
+            .inspect(|it| _ = variables.located.insert((context, it.range.start)))
     }
 
-    fn locate(&self, name: &CStr, context: Context) -> Result<Range<u64>> {
-        let (mut address, mut bytes, name) = (0, 0, name.as_ptr());
-        context.within(|| {
-            // SAFETY: the driver checks the handle, the name ends in NUL, and the outputs are locals.
-            unsafe {
-                match self.loaded {
-                    Loaded::Module(module) => {
-                        cuModuleGetGlobal_v2(&mut address, &mut bytes, module as _, name)
-                    }
-                    Loaded::Library(library) => {
-                        cuLibraryGetGlobal(&mut address, &mut bytes, library as _, name)
-                    }
+    fn locate(&self, name: &CStr, context: Context) -> Result<Variable> {
+        let (mut start, mut bytes, name) = (0, 0, name.as_ptr());
+        // SAFETY: the driver checks the handle, the name ends in NUL, and the outputs are locals of
+        // the right width.
+        context.within(|| unsafe {
+            match self.loaded {
+                Loaded::Module(module) => {
+                    cuModuleGetGlobal_v2(&mut start, &mut bytes, module as _, name).check()
                 }
-            }
-            .check()
-        })?;
-        Ok(span(address, bytes))
+                Loaded::Library(library) => {
+                    (cuLibraryGetGlobal(&mut start, &mut bytes, library as _, name).check())
+                        .or_else(|error| {
+                            let managed =
+                                cuLibraryGetManaged(&mut start, &mut bytes, library as _, name);
+                            managed.check().or(Err(error))
+                        })
+                }
+            }?;
+            let is_managed = output::<u32>(|answer| {
+                cuPointerGetAttribute(answer.cast(), CU_POINTER_ATTRIBUTE_IS_MANAGED, start)
+            });
+            Ok(Variable {
+                range: span(start, bytes),
+                is_managed: is_managed == Ok(1),
+            })
+        })
     }
 }
 

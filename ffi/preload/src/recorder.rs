@@ -18,6 +18,7 @@ use ulms_core::trace::{HEADER, Record};
 use crate::blocks::TRACKER;
 use crate::driver::{Context, Event, EventPool, RelaxedCapture, Result, Stream, output};
 use crate::runtime::{self, lock};
+use crate::signals::Quiet;
 use crate::work::{Source, Transfer, Work};
 
 /// Past this many queued records, the oldest is written without its time.
@@ -32,7 +33,7 @@ static RECORDER: LazyLock<Mutex<Recorder>> = LazyLock::new(Mutex::default);
 #[derive(Default)]
 struct Recorder {
     /// Opened for the first record, so that a launcher does not empty the trace of its job.
-    file: Option<BufWriter<File>>,
+    file: Option<BufWriter<Quiet<File>>>,
     queue: VecDeque<Queued>,
     streams: FxHashMap<Stream, u64>,
     /// Those with work since the host last waited for the whole device.
@@ -281,7 +282,10 @@ impl Recorder {
         let written = match &mut self.file {
             Some(file) => file.write_all(lines.as_bytes()),
             None => File::create(ulms_settings::expand_path(pattern)).and_then(|file| {
-                write!(self.file.insert(BufWriter::new(file)), "{HEADER}\n{lines}")
+                write!(
+                    self.file.insert(BufWriter::new(Quiet(file))),
+                    "{HEADER}\n{lines}"
+                )
             }),
         };
         if let Err(error) = written {

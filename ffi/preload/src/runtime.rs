@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use cuda_sys_shim::cuda::*;
 use ulms_settings::{Counters, Settings};
 
-use crate::{interpose, paged, recorder};
+use crate::{interpose, paged, recorder, signals};
 
 static COUNTERS: OnceLock<&'static Counters> = OnceLock::new();
 /// Set in a forked child before it has a second thread, so Relaxed is enough.
@@ -64,19 +64,6 @@ pub fn before_driver_exits(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
-/// Runs `spawn` with every signal blocked, so that the threads it makes take none of the program's.
-pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: all zeros are a valid signal set, and each pointer is to a local.
-    unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        spawned
-    }
-}
-
 /// Keeps a panic from reaching C, which gets `on_panic` instead.
 #[inline]
 pub fn guard<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
@@ -120,7 +107,8 @@ fn report() {
     }
     if let Some(pattern) = &settings().stats {
         let path = ulms_settings::expand_path(pattern);
-        if let Err(error) = std::fs::write(&path, counters.to_json()) {
+        let write = || std::fs::write(&path, counters.to_json());
+        if let Err(error) = signals::without_write_signals(write) {
             log!(
                 Error,
                 "cannot write the statistics to {}: {error}",

@@ -2,12 +2,13 @@
 
 use cuda_sys_shim::cuda::*;
 
-use crate::driver::{Context, Result, output};
-use crate::interpose::{Call, Real};
+use crate::driver::{self, Context, Result, output};
+use crate::interpose::{self, Call, Real};
 use crate::{kernels, modules, paged, recorder, runtime, unified};
 
 pub fn initialize(call: &Call<impl Real>) -> Result {
     call.forward()?;
+    interpose::find_all_in_driver();
     runtime::counters();
     Ok(())
 }
@@ -24,7 +25,7 @@ pub fn destroy(call: &Call<impl Real>, context: CUcontext) -> Result {
 }
 
 pub fn reset_primary(call: &Call<impl Real>, device: CUdevice) -> Result {
-    let Some(context) = active_primary(device) else {
+    let Some(context) = Context::primary(device) else {
         return call.forward();
     };
     end(context, || call.forward(), || true)
@@ -32,10 +33,32 @@ pub fn reset_primary(call: &Call<impl Real>, device: CUdevice) -> Result {
 
 /// Only the last release destroys the context, and only the driver knows which that is.
 pub fn release_primary(call: &Call<impl Real>, device: CUdevice) -> Result {
-    let Some(context) = active_primary(device) else {
+    let Some(context) = Context::primary(device) else {
         return call.forward();
     };
-    end(context, || call.forward(), || !is_primary_active(device))
+    end(
+        context,
+        || call.forward(),
+        || !driver::is_primary_active(device),
+    )
+}
+
+/// It ends the green context, and releases the primary one, which may end too.
+pub fn destroy_green(call: &Call<impl Real>, green: CUgreenCtx) -> Result {
+    // SAFETY: the driver checks the handle, and `output` supplies the only pointer.
+    let context = Context(output(|context| unsafe {
+        cuCtxFromGreenCtx(context, green)
+    })?);
+    let device = context.device()?;
+    // SAFETY: `output` supplies the only pointer.
+    let primary = output(|primary| unsafe { cuDevicePrimaryCtxRetain(primary, device) })?;
+    // Its work may run on after it, in memory that stays. A failure means that nothing runs.
+    let _ = context.synchronize();
+    let ended = end(context, || call.forward(), || true);
+    // SAFETY: this undoes the retain above.
+    let release = || unsafe { cuDevicePrimaryCtxRelease_v2(device) }.check();
+    let has_ended = || !driver::is_primary_active(device);
+    ended.and(end(Context(primary), release, has_ended))
 }
 
 fn end(
@@ -45,30 +68,13 @@ fn end(
 ) -> Result {
     recorder::wait_for_times();
     if paged::around_end_of(context, || call().map(|()| has_ended()))? {
+        paged::ipc::forget_context(context);
         kernels::forget_all();
         modules::forget_context(context);
         recorder::forget_context(context);
         unified::forget_context(context);
     }
     Ok(())
-}
-
-fn is_primary_active(device: CUdevice) -> bool {
-    let mut flags = 0;
-    // SAFETY: both outputs are locals.
-    output(|active| unsafe { cuDevicePrimaryCtxGetState(device, &mut flags, active) }) != Ok(0)
-}
-
-fn active_primary(device: CUdevice) -> Option<Context> {
-    if !is_primary_active(device) {
-        return None;
-    }
-    // SAFETY: `output` supplies the only pointer, and the release undoes only this retain.
-    unsafe {
-        let context = output(|context| cuDevicePrimaryCtxRetain(context, device)).ok()?;
-        cuDevicePrimaryCtxRelease_v2(device);
-        Some(Context(context))
-    }
 }
 
 /// Mapped memory ignores this call, and wants access granted for each mapping instead.

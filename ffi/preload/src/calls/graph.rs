@@ -277,11 +277,22 @@ unsafe fn change(
         crate::unified::stop_discarding();
     }
     forward_mapped(call, &nodes)?;
+    let handle = executable();
+    let pinned = match can_be_launched_by_kernels(handle) {
+        true => paged::pin_for_graph(&nodes),
+        false => Ok(()),
+    };
     let mut executables = lock(&EXECUTABLES);
-    let executable = executables.entry(executable() as usize).or_default();
+    let executable = executables.entry(handle as usize).or_default();
     store(executable, nodes);
     executable.is_stale = true;
-    Ok(())
+    pinned
+}
+
+fn can_be_launched_by_kernels(executable: CUgraphExec) -> bool {
+    // SAFETY: the driver checks the handle, and `output` supplies the only pointer.
+    output(|flags| unsafe { cuGraphExecGetFlags(executable, flags) })
+        .is_ok_and(|flags| flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH.0) != 0)
 }
 
 pub unsafe fn instantiate(

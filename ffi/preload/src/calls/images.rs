@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use crate::driver::{Context, Result};
 use crate::interpose::{Call, Real};
+use crate::kernels;
 use crate::modules::{self, Loaded};
-use crate::{kernels, paged};
+use crate::paged::{self, Foreign};
 
 pub unsafe fn load(
     call: &Call<impl Real>,
@@ -39,8 +40,8 @@ pub unsafe fn load_file(
 pub fn unload(call: &Call<impl Real>, handle: *mut c_void) -> Result {
     // First, because another thread may be given the same handles as soon as the driver is done.
     modules::remove(handle as usize)
-        .iter()
-        .for_each(|variable| paged::remove_foreign(variable.start));
+        .into_iter()
+        .for_each(paged::remove_foreign);
     kernels::forget_all();
     call.forward()
 }
@@ -59,10 +60,14 @@ pub unsafe fn get_variable(
 ) -> Result {
     call.forward()?;
     if let Some(module) = modules::find(handle as usize) {
-        let context = Context::current()?;
+        let context = Context::current()?.owner_of_memory();
         // SAFETY: the driver has just read the name.
-        let range = module.add_variable(unsafe { CStr::from_ptr(name) }, context)?;
-        paged::add_foreign(range, paged::Foreign::Device, context);
+        let variable = module.add_variable(unsafe { CStr::from_ptr(name) }, context)?;
+        let kind = match variable.is_managed {
+            true => Foreign::Opaque,
+            false => Foreign::Device,
+        };
+        paged::add_foreign(variable.range, kind, context);
     }
     Ok(())
 }

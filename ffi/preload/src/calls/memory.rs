@@ -46,7 +46,7 @@ pub fn is_for_communication() -> bool {
         })
 }
 
-/// The current context, if the engine serves its device. A failure to find out is the call's error,
+/// The current owner of memory, if the engine serves its device. A failure to find out is the call's error,
 /// since memory that went to the driver by accident could hold tables that nobody reads.
 pub fn served_context() -> Result<Option<Context>> {
     current_if(paged::serves)
@@ -60,7 +60,10 @@ pub fn is_ours(context: Context) -> Result<bool> {
 fn current_if(is_served: fn(Context) -> Result<bool>) -> Result<Option<Context>> {
     match Context::current() {
         Err(CUDA_ERROR_INVALID_CONTEXT) => Ok(None),
-        context => Ok(is_served(context?)?.then_some(context?)),
+        context => {
+            let owner = context?.owner_of_memory();
+            Ok(is_served(owner)?.then_some(owner))
+        }
     }
 }
 
@@ -127,6 +130,17 @@ pub fn free(call: &Call<impl Real>, address: u64) -> Result {
     }
     paged::remove_foreign(address);
     unified::free(address).unwrap_or_else(|| call.forward())
+}
+
+/// For a call that takes memory of the driver's own. We may still hold some that the program has freed.
+pub fn retry_with_freed_memory(call: &Call<impl Real>) -> Result {
+    match call.forward() {
+        Err(CUDA_ERROR_OUT_OF_MEMORY) => {
+            paged::trim();
+            call.forward()
+        }
+        status => status,
+    }
 }
 
 /// The total stays the card's, since PyTorch sizes its address reservations by it. What lies outside

@@ -66,7 +66,7 @@ pub unsafe fn allocate(
             // SAFETY: the program's output.
             let address = unsafe { required(address) }?;
             *address = if unified::is_chosen() {
-                unified::allocate(context, bytes)?
+                unified::allocate(context.owner_of_memory(), bytes)?
             } else {
                 paged::allocate_in_order(context, stream, pool, bytes as u64)?
             };
@@ -151,17 +151,22 @@ pub unsafe fn attribute(
     Ok(())
 }
 
-pub fn set_attribute(
+pub unsafe fn set_attribute(
     call: &Call<impl Real>,
     pool: CUmemoryPool,
     attribute: CUmemPool_attribute,
+    value: *const c_void,
 ) -> Result {
     call.forward()?;
-    if matches!(
-        attribute,
-        CU_MEMPOOL_ATTR_USED_MEM_HIGH | CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH
-    ) {
-        paged::reset_pool_peak(pool as Pool);
+    match attribute {
+        CU_MEMPOOL_ATTR_USED_MEM_HIGH | CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => {
+            paged::reset_pool_peak(pool as Pool)
+        }
+        CU_MEMPOOL_ATTR_RELEASE_THRESHOLD => {
+            // SAFETY: this attribute is 64 bits wide, and the driver has just read the value.
+            paged::set_pool_caching(pool as Pool, unsafe { *value.cast::<u64>() } > 0)
+        }
+        _ => {}
     }
     Ok(())
 }

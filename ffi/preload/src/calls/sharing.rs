@@ -70,14 +70,18 @@ pub unsafe fn export(call: &Call<impl Real>, handle: *mut CUipcMemHandle, addres
 
 pub unsafe fn import(call: &Call<impl Real>, address: *mut u64, handle: &CUipcMemHandle) -> Result {
     let Some(export) = ipc::Export::from_handle(handle) else {
-        return call.forward();
+        // SAFETY: the program's output.
+        return unsafe { super::foreign::import(call, address) };
     };
     // SAFETY: the program's output.
     let address = unsafe { required(address) }?;
-    *address = ipc::import(&export, Context::current()?)?;
+    *address = ipc::import(&export, Context::current()?.owner_of_memory())?;
     Ok(())
 }
 
 pub fn close_import(call: &Call<impl Real>, address: u64) -> Result {
-    ipc::close(address).unwrap_or_else(|| call.forward())
+    ipc::close(address).unwrap_or_else(|| {
+        paged::remove_foreign(address);
+        call.forward()
+    })
 }

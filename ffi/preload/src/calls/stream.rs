@@ -44,7 +44,8 @@ pub unsafe fn end_capture(call: &Call<impl Real>, stream: CUstream, graph: *mut 
     status
 }
 
-pub fn add_host_function(call: &Call<impl Real>) -> Result {
+/// A host function or a semaphore.
+pub fn wait_for_host(call: &Call<impl Real>) -> Result {
     paged::expect_late_host_writes();
     call.forward()
 }

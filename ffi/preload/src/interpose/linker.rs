@@ -114,6 +114,21 @@ fn resolve(name: &CStr) -> *mut c_void {
     }
 }
 
+/// The loader holds its lock while a library's constructor runs, and that constructor may be waiting
+/// for a thread or a lock of ours. So once the driver has started, nothing is left to look up.
+pub fn find_all_in_driver() {
+    cuda_sys_shim::cuda::entry::ALL
+        .iter()
+        .for_each(|entry| entry.settle());
+}
+
+// glibc takes that lock to register a thread-local destructor too. A hidden symbol cannot bind to
+// glibc's, so the standard library falls back on its own list.
+std::arch::global_asm!(
+    ".weak __cxa_thread_atexit_impl",
+    ".hidden __cxa_thread_atexit_impl"
+);
+
 /// The first hook to run may come before any lookup has set the resolver.
 #[cold]
 pub fn retry_with_resolver(real: &Entry) -> bool {

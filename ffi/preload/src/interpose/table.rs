@@ -19,6 +19,7 @@ hooks! {
     cuCtxDestroy cuCtxDestroy_v2 => |call, target| context::destroy(call, target);
     cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 => |call, device| context::release_primary(call, device);
     cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 => |call, device| context::reset_primary(call, device);
+    cuGreenCtxDestroy => |call, green| context::destroy_green(call, green);
     cuCtxSynchronize cuCtxSynchronize_v2 => |call, ..| context::synchronize(call);
     cuCtxEnablePeerAccess => |call, peer, _| context::enable_peer_access(call, peer);
 
@@ -30,7 +31,7 @@ hooks! {
     cuStreamBeginRecaptureToGraph_ptsz => |call, ..| stream::begin_capture(call);
     cuStreamEndCapture cuStreamEndCapture_ptsz => |call, on, graph| stream::end_capture(call, on, graph);
     cuLaunchHostFunc cuLaunchHostFunc_ptsz cuLaunchHostFunc_v2 cuLaunchHostFunc_v2_ptsz cuStreamAddCallback cuStreamAddCallback_ptsz
-        => |call, ..| stream::add_host_function(call);
+    cuWaitExternalSemaphoresAsync cuWaitExternalSemaphoresAsync_ptsz => |call, ..| stream::wait_for_host(call);
 
     cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuLibraryLoadData
         => |call, loaded, image, ..| images::load(call, loaded, image);
@@ -38,7 +39,7 @@ hooks! {
     cuModuleUnload cuLibraryUnload => |call, handle| images::unload(call, handle.cast());
     cuLibraryGetModule cuLibraryGetKernel cuKernelGetFunction
         => |call, part, whole, ..| images::derive(call, part.cast(), whole.cast());
-    cuModuleGetGlobal_v2 cuLibraryGetGlobal
+    cuModuleGetGlobal_v2 cuLibraryGetGlobal cuLibraryGetManaged
         => |call, _, _, handle, name| images::get_variable(call, handle.cast(), name);
 
     cuLaunchKernel cuLaunchKernel_ptsz => |call, kernel, _, _, _, _, _, _, _, on, parameters, extra|
@@ -124,11 +125,13 @@ hooks! {
     cuMemPoolTrimTo => |call, ..| pool::trim(call);
     cuMemPoolSetAccess => |call, pool, access, count| pool::set_access(call, pool, access, count);
     cuMemPoolGetAttribute => |call, pool, attribute, value| pool::attribute(call, pool, attribute, value);
-    cuMemPoolSetAttribute => |call, pool, attribute, _| pool::set_attribute(call, pool, attribute);
+    cuMemPoolSetAttribute => |call, pool, attribute, value| pool::set_attribute(call, pool, attribute, value);
     cuMemAllocManaged => |call, address, bytes, _| foreign::allocate_managed(call, address, bytes);
     cuMemAllocHost_v2 cuMemHostAlloc => |call, address, bytes, ..| foreign::allocate_pinned(call, address, bytes);
-    cuMemHostRegister_v2 => |call, address, bytes, _| foreign::register_pinned(call, address, bytes);
+    cuMemHostRegister_v2 => |call, address, bytes, flags| foreign::register_pinned(call, address, bytes, flags);
     cuMemFreeHost cuMemHostUnregister => |call, address| foreign::release_pinned(call, address);
+    cuMemPoolImportPointer cuExternalMemoryGetMappedBuffer => |call, address, ..| foreign::import(call, address);
+    cuArrayCreate_v2 cuArray3DCreate_v2 cuMipmappedArrayCreate cuCtxSetLimit => |call, ..| memory::retry_with_freed_memory(call);
     cuMemGetInfo_v2 => |call, free, _| memory::report_free(call, free);
 
     cuMemAddressReserve => |call, address, bytes, alignment, _, flags| virtual_memory::reserve(call, address, bytes, alignment, flags);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use cuda_sys_shim::cuda::*;
+use ulms_core::disjoint;
 use ulms_core::epoch::pin;
 
 use super::device::{ordinal_at, owns};
@@ -48,17 +49,11 @@ pub struct Allocations {
 impl Allocations {
     /// The allocations that overlap `range`, last first.
     pub fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &Allocation> {
-        let start = range.start;
-        self.by_start
-            .range(..range.end)
-            .rev()
-            .map(|(_, allocation)| allocation)
-            .take_while(move |allocation| allocation.range.end > start)
+        disjoint::overlapping(&self.by_start, range, |it| it.range.end).map(|(_, it)| it)
     }
 
     pub fn at(&self, address: u64) -> Option<&Allocation> {
-        self.overlapping(&(address..address.saturating_add(1)))
-            .next()
+        disjoint::at(&self.by_start, address, |it| it.range.end)
     }
 
     /// The parts of `range` that are allocated, ascending, with adjacent ones joined.
@@ -114,6 +109,8 @@ impl State {
 
     /// Undoes [`State::occupy`]. While the job fits, no queued work may touch the range.
     pub fn vacate(&mut self, range: &Range<u64>) {
+        // No earlier: work that reaches memory through a texture has only the pin to keep it there.
+        self.drop_pins_in(range);
         let Some(device) =
             ordinal_at(range.start).and_then(|ordinal| self.devices.get_mut(&ordinal))
         else {
@@ -177,7 +174,6 @@ impl State {
             }
         }
         blocks::count_free(&allocation.range);
-        self.drop_pins_in(&allocation.range);
         self.tables.clear(&allocation.range);
         self.pager_at(start)
             .into_iter()
@@ -259,7 +255,9 @@ pub fn free(start: u64) -> Result {
 /// What can still be allocated without paging, given the driver's count of free bytes.
 pub fn free_bytes(context: Context, free_on_card: u64) -> Result<u64> {
     let ordinal = context.device()?;
+    let _relaxed = RelaxedCapture::begin();
     let mut state = lock();
+    state.reclaim_finished();
     let device = state.device(ordinal)?;
     let idle_frames = device.stock.frames.saturating_sub(device.needed_pages()) as u64;
     let in_budget = device.frame_limit().saturating_sub(device.needed_pages()) as u64;

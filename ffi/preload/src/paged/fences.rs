@@ -3,6 +3,7 @@
 //! Each event also costs a turn of the worker, so one serves a batch of small operations.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::paging::{self, Ticket};
@@ -18,16 +19,18 @@ pub struct Lane {
     pub context: Context,
     pub stream: Stream,
     /// Every thread's default stream has the same handle. Zero for any other stream.
-    thread: libc::pthread_t,
+    thread: u64,
 }
 
 impl Lane {
     pub fn new(context: Context, stream: Stream) -> Self {
-        let thread = if stream == Stream::PER_THREAD {
-            // SAFETY: no arguments.
-            unsafe { libc::pthread_self() }
-        } else {
-            0
+        // Not `pthread_self`, which a new thread can inherit while the old one's work is queued.
+        // Relaxed: the counter only hands out distinct numbers.
+        static THREADS: AtomicU64 = AtomicU64::new(1);
+        thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Relaxed));
+        let thread = match stream {
+            Stream::PER_THREAD => THREAD.with(|number| *number),
+            _ => 0,
         };
         Self {
             context,

@@ -6,6 +6,7 @@ use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys_shim::cuda::*;
+use ulms_core::disjoint;
 use ulms_core::tables::Targets;
 
 use super::state::{Locked, State, lock};
@@ -40,17 +41,11 @@ pub struct ForeignRanges(BTreeMap<u64, ForeignRange>);
 
 impl ForeignRanges {
     pub fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &ForeignRange> {
-        let start = range.start;
-        self.0
-            .range(..range.end)
-            .rev()
-            .map(|(_, foreign)| foreign)
-            .take_while(move |foreign| foreign.range.end > start)
+        disjoint::overlapping(&self.0, range, |it| it.range.end).map(|(_, it)| it)
     }
 
     pub fn at(&self, address: u64) -> Option<&ForeignRange> {
-        self.overlapping(&(address..address.saturating_add(1)))
-            .next()
+        disjoint::at(&self.0, address, |it| it.range.end)
     }
 }
 

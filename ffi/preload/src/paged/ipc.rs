@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -30,9 +30,11 @@ use crate::runtime;
 const MAGIC: u64 = u64::from_le_bytes(*b"ulms-ipc");
 /// How long either side waits for the other.
 const TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
+/// Between attempts to accept, as when the process has no descriptor left.
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// The reservations of imported allocations, by the address that the program was given.
-static IMPORTS: Mutex<BTreeMap<u64, Range<u64>>> = Mutex::new(BTreeMap::new());
+static IMPORTS: Mutex<BTreeMap<u64, (Range<u64>, Context)>> = Mutex::new(BTreeMap::new());
 
 /// What the 64 bytes of a handle hold.
 #[derive(Clone, Copy)]
@@ -109,13 +111,18 @@ fn start_server() -> io::Result<[u64; 2]> {
     let listener = UnixListener::bind_addr(&socket_address(server)?)?;
     let serve = move || {
         let _relaxed = RelaxedCapture::begin();
-        // An importer that gets no answer reports the error.
-        listener
-            .incoming()
-            .flatten()
-            .for_each(|client| drop(runtime::guard(Ok(()), || answer(client))));
+        // The program may close the descriptor, and then its number is no longer ours.
+        let listener = ManuallyDrop::new(listener);
+        loop {
+            match listener.accept().map_err(|error| error.raw_os_error()) {
+                // An importer that gets no answer reports the error.
+                Ok((client, _)) => drop(runtime::guard(Ok(()), || answer(client))),
+                Err(Some(libc::EBADF | libc::ENOTSOCK | libc::EINVAL)) => return,
+                Err(_) => std::thread::sleep(RETRY_PAUSE),
+            }
+        }
     };
-    runtime::without_signals(|| {
+    crate::signals::without_signals(|| {
         std::thread::Builder::new()
             .name("ulms-export".into())
             .spawn(serve)
@@ -243,13 +250,13 @@ pub fn import(export: &Export, context: Context) -> Result<u64> {
         Foreign::Device,
         context,
     );
-    runtime::lock(&IMPORTS).insert(start, base..base + bytes);
+    runtime::lock(&IMPORTS).insert(start, (base..base + bytes, context));
     Ok(start)
 }
 
 /// `None` if the address is not that of an import of ours.
 pub fn close(start: u64) -> Option<Result> {
-    let reserved = runtime::lock(&IMPORTS).get(&start)?.clone();
+    let (reserved, _) = runtime::lock(&IMPORTS).get(&start)?.clone();
     Some(
         Context::current()
             .and_then(Context::synchronize)
@@ -261,6 +268,13 @@ pub fn close(start: u64) -> Option<Result> {
                 unreserve(&reserved, reserved.end - reserved.start)
             }),
     )
+}
+
+/// Like the driver's, our imports end with their context.
+pub fn forget_context(context: Context) {
+    runtime::lock(&IMPORTS).retain(|_, (reserved, owner)| {
+        *owner != context || unreserve(reserved, reserved.end - reserved.start).is_err()
+    });
 }
 
 fn unreserve(reserved: &Range<u64>, mapped_bytes: u64) -> Result {

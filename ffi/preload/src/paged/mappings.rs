@@ -11,6 +11,7 @@ use std::sync::{LazyLock, Mutex};
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 use ulms_core::arena::GRANULE;
+use ulms_core::disjoint;
 
 use super::allocations::Owner;
 use super::device::{ordinal_at, owns};
@@ -276,12 +277,7 @@ impl Mappings {
     }
 
     fn mapped_in(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, Handle)> {
-        let start = range.start;
-        self.mapped
-            .range(..range.end)
-            .rev()
-            .map(|(_, mapped)| mapped.clone())
-            .take_while(move |(part, _)| part.end > start)
+        disjoint::overlapping(&self.mapped, range, |(part, _)| part.end).map(|(_, it)| it.clone())
     }
 
     /// The mappings in a range that the driver would require to be fully mapped.

@@ -38,5 +38,8 @@ pub use foreign::{Foreign, add_foreign, allocate_unpaged, remove_foreign, with_r
 pub use hidden::expect_late_host_writes;
 pub use mode::{block_created, block_dropped, has_paged, trim};
 pub use operation::{run, while_mapped};
-pub use pins::{Pin, hold_for_graph, pin, unpin};
-pub use pools::{Pool, allocate_in_order, forget_pool, free_in_order, pool_usage, reset_pool_peak};
+pub use pins::{Pin, hold_for_graph, pin, pin_for_graph, unpin};
+pub use pools::{
+    Pool, allocate_in_order, forget_pool, free_in_order, pool_usage, reset_pool_peak,
+    set_pool_caching,
+};

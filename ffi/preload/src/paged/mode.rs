@@ -275,7 +275,8 @@ impl State {
             self.close_batches(|_| true);
             self.end_paging(None);
         }
-        let is_unfinished = !self.mode.is_fitting() && self.does_everything_fit();
+        let is_unfinished = !self.mode.is_fitting() && self.does_everything_fit()
+            || self.pools.has_memory_to_return();
         self.mode.tidy_at = is_unfinished.then(|| Instant::now() + TIDY_DELAY);
         self.devices
             .values_mut()

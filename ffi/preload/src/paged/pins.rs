@@ -1,5 +1,6 @@
 //! Memory that must not move, and memory that must not be taken for dead.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use cuda_sys_shim::cuda::*;
@@ -14,7 +15,7 @@ use crate::driver::{RelaxedCapture, Result};
 use crate::work::{Nodes, Source, Transfer};
 
 /// What a pin lasts for. Freeing the memory ends any.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pin {
     UntilFreed,
     Texture(CUtexObject),
@@ -22,40 +23,65 @@ pub enum Pin {
     Call(usize),
 }
 
+/// Each pin is a start and an end within one allocation, and is in both sets.
 #[derive(Default)]
-pub struct Pins(Vec<(Pin, Range<u64>)>);
+pub struct Pins {
+    by_start: BTreeSet<(u64, u64, Pin)>,
+    by_pin: BTreeSet<(Pin, u64, u64)>,
+}
 
 impl Pins {
     pub fn has(&self, pin: Pin, range: &Range<u64>) -> bool {
-        self.0.contains(&(pin, range.clone()))
+        self.by_pin.contains(&(pin, range.start, range.end))
+    }
+
+    /// The pins in whole allocations.
+    pub fn within(&self, range: &Range<u64>) -> impl Iterator<Item = (Pin, Range<u64>)> {
+        let first_at = |start| (start, 0, Pin::UntilFreed);
+        (self.by_start)
+            .range(first_at(range.start)..first_at(range.end))
+            .map(|&(start, end, pin)| (pin, start..end))
     }
 }
 
 impl State {
     /// Tells new pagers of the pins made while the job fitted.
     pub fn apply_pins(&mut self) {
-        for (_, range) in self.pins.0.clone() {
-            self.pager_at(range.start)
-                .into_iter()
-                .for_each(|pager| pager.pin(range.clone()));
+        for (_, range) in Vec::from_iter(self.pins.within(&(0..u64::MAX))) {
+            if let Some(pager) = self.pager_at(range.start) {
+                pager.pin(range);
+            }
         }
     }
 
     pub fn drop_pins_in(&mut self, freed: &Range<u64>) {
-        self.drop_pins(|_, range| range.start < freed.end && freed.start < range.end);
+        self.drop_pins(self.pins.within(freed).collect());
     }
 
-    fn drop_pins(&mut self, is_chosen: impl Fn(Pin, &Range<u64>) -> bool) {
-        for (_, range) in self
-            .pins
-            .0
-            .extract_if(.., |(pin, range)| is_chosen(*pin, range))
-            .collect::<Vec<_>>()
-        {
-            self.pager_at(range.start)
-                .into_iter()
-                .for_each(|pager| pager.unpin(range.clone()));
+    fn drop_pins(&mut self, pins: Vec<(Pin, Range<u64>)>) {
+        for (pin, range) in pins {
+            self.pins.by_start.remove(&(range.start, range.end, pin));
+            self.pins.by_pin.remove(&(pin, range.start, range.end));
+            if let Some(pager) = self.pager_at(range.start) {
+                pager.unpin(range);
+            }
         }
+    }
+
+    fn add_pin(&mut self, pin: Pin, range: Range<u64>) {
+        self.pins.by_start.insert((range.start, range.end, pin));
+        if self.pins.by_pin.insert((pin, range.start, range.end))
+            && let Some(pager) = self.pager_at(range.start)
+        {
+            pager.pin(range);
+        }
+    }
+
+    /// An address in each allocation that the nodes may use.
+    fn addresses_in(&self, nodes: &Nodes) -> FxHashSet<u64> {
+        let unseen = if nodes.is_opaque { 0..u64::MAX } else { 0..0 };
+        let unseen = (self.allocations.overlapping(&unseen)).map(|it| it.range.start);
+        nodes.all_addresses().chain(unseen).collect()
     }
 
     /// From now on, nothing in the allocation around `address` is taken for dead.
@@ -79,54 +105,43 @@ pub fn pin(pin: Pin, range: Range<u64>) -> Result {
     }
     let _relaxed = RelaxedCapture::begin();
     let mut state = lock();
-    let range = range.start
-        ..state
-            .allocations
-            .within(&range)
-            .last()
-            .map_or(range.start, |part| part.end);
     if pin == Pin::UntilFreed {
         // Whoever else uses it does not know when the framework here drops a tensor.
         state.hold(range.start)?;
     }
-    if !state.pins.has(pin, &range) {
-        state.pins.0.push((pin, range.clone()));
-        state
-            .pager_at(range.start)
-            .into_iter()
-            .for_each(|pager| pager.pin(range.clone()));
+    let parts: Vec<_> = (state.allocations.overlapping(&range))
+        .map(|it| it.range.start.max(range.start)..it.range.end.min(range.end))
+        .collect();
+    let mut transfers = Vec::new();
+    for part in parts {
+        let bytes = (part.end - part.start) as usize;
+        transfers.push(Transfer::new(part.start, bytes, Source::Pattern));
+        state.add_pin(pin, part);
     }
     drop(state);
     let _pass = dispatch::enter();
-    super::while_mapped(
-        &[Transfer {
-            to: range,
-            from: Source::Pattern,
-            is_dense: true,
-        }],
-        &|| CUDA_SUCCESS,
-    )
-    .check()
+    super::while_mapped(&transfers, &|| CUDA_SUCCESS).check()
 }
 
 pub fn unpin(pin: Pin) {
-    lock().drop_pins(|other, _| other == pin);
+    let mut state = lock();
+    let own = (state.pins.by_pin).range((pin, 0, 0)..(pin, u64::MAX, 0));
+    let own = own.map(|&(pin, start, end)| (pin, start..end)).collect();
+    state.drop_pins(own);
+}
+
+/// Keeps a graph's allocations in place, since a kernel can launch it with no call that we see.
+pub fn pin_for_graph(nodes: &Nodes) -> Result {
+    let addresses = lock().addresses_in(nodes);
+    let allocation = |address| TRACKER.allocation_at(address, &epoch::pin());
+    let allocations: FxHashSet<_> = addresses.into_iter().filter_map(allocation).collect();
+    (allocations.into_iter()).try_for_each(|range| pin(Pin::UntilFreed, range))
 }
 
 /// A graph keeps using its blocks, whatever the framework's allocator says of them.
 pub fn hold_for_graph(nodes: &Nodes) -> Result {
     let _relaxed = RelaxedCapture::begin();
     let mut state = lock();
-    let mut addresses: FxHashSet<u64> = nodes.all_addresses().collect();
-    if nodes.is_opaque {
-        addresses.extend(
-            state
-                .allocations
-                .overlapping(&(0..u64::MAX))
-                .map(|allocation| allocation.range.start),
-        );
-    }
-    addresses
-        .into_iter()
-        .try_for_each(|address| state.hold(address))
+    let addresses = state.addresses_in(nodes);
+    (addresses.into_iter()).try_for_each(|address| state.hold(address))
 }

@@ -21,6 +21,8 @@ pub type Pool = usize;
 pub struct Usage {
     pub now: u64,
     pub peak: u64,
+    /// The program has asked the pool to keep what is freed.
+    is_caching: bool,
 }
 
 /// Freed, with work that may use it still queued.
@@ -30,6 +32,7 @@ struct Pending {
     /// `None` once the stream is destroyed.
     lane: Option<Lane>,
     event: Event,
+    is_cached: bool,
 }
 
 #[derive(Default)]
@@ -44,6 +47,11 @@ impl Pools {
         if let Some(usage) = self.usage.get_mut(&pool) {
             usage.now = usage.now.saturating_sub(range.end - range.start);
         }
+    }
+
+    /// Whether some memory is to go back to the driver once its stream has passed the free.
+    pub fn has_memory_to_return(&self) -> bool {
+        self.pending.iter().any(|pending| !pending.is_cached)
     }
 
     pub fn forget_stream(&mut self, stream: Stream) {
@@ -93,6 +101,7 @@ impl State {
                 placed.end - placed.start == length
                     && *freed_on == Some(lane)
                     && ordinal_at(placed.start) == Some(ordinal)
+                    && self.pins.within(placed).next().is_none()
             },
         )?;
         let pending = self.pools.pending.remove(index)?;
@@ -163,7 +172,13 @@ pub fn free_in_order(start: u64, stream: Stream) -> Result {
     });
     let allocation = removed.inspect_err(|_| state.fences.events.give_back(context, event))?;
     let lane = Some(Lane::new(context, stream));
+    let is_caching = |pool| state.pools.usage.get(&pool).is_some_and(|it| it.is_caching);
+    let is_cached = matches!(allocation.owner, Owner::Pool(pool) if is_caching(pool));
+    if !is_cached {
+        state.mode.tidy_soon();
+    }
     state.pools.pending.push_back(Pending {
+        is_cached,
         placed: allocation.placed,
         context,
         lane,
@@ -182,6 +197,10 @@ pub fn reset_pool_peak(pool: Pool) {
         .usage
         .entry(pool)
         .and_modify(|usage| usage.peak = usage.now);
+}
+
+pub fn set_pool_caching(pool: Pool, is_caching: bool) {
+    lock().pools.usage.entry(pool).or_default().is_caching = is_caching;
 }
 
 pub fn forget_pool(pool: Pool) {

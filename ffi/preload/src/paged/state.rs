@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
@@ -116,6 +116,18 @@ pub fn lock() -> Locked {
             .or_else(try_for_a_while)
             .unwrap_or_else(|| runtime::lock(&STATE)),
     ))
+}
+
+/// Whether the lock is let go within [`PATIENCE`].
+pub fn comes_free() -> bool {
+    let began = Instant::now();
+    while matches!(STATE.try_lock(), Err(TryLockError::WouldBlock)) {
+        if began.elapsed() > PATIENCE {
+            return false;
+        }
+        std::thread::sleep(POLL);
+    }
+    true
 }
 
 impl Locked {

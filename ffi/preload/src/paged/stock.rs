@@ -9,7 +9,7 @@ use ulms_core::packing::SpareSlots;
 
 use super::packing::Contents;
 use crate::driver::{self, Context, RelaxedCapture, Result, device_attribute, output};
-use crate::runtime::{self, counters};
+use crate::runtime::counters;
 
 /// Pinning is mostly the kernel zeroing pages, which goes faster on several threads.
 const PINNING_THREADS: usize = 8;
@@ -210,7 +210,7 @@ impl Stock {
                     .ok()
             };
             let helpers: Vec<_> =
-                runtime::without_signals(|| (0..helpers).filter_map(spawn).collect());
+                crate::signals::without_signals(|| (0..helpers).filter_map(spawn).collect());
             let mut slots = pin_some();
             slots.extend(
                 helpers

@@ -46,7 +46,7 @@ pub struct Worker {
 pub fn has_thread() -> bool {
     static HAS_STARTED: LazyLock<bool> = LazyLock::new(|| {
         runtime::before_driver_exits(stop);
-        runtime::without_signals(|| {
+        crate::signals::without_signals(|| {
             std::thread::Builder::new()
                 .name("ulms-pager".into())
                 .spawn(run)
@@ -93,7 +93,8 @@ pub fn while_paused<T>(body: impl FnOnce(&mut Worker) -> T) -> T {
 /// The driver is about to be torn down, and must not find our thread inside it.
 extern "C" fn stop() {
     IS_EXITING.store(true, SeqCst);
-    if !runtime::is_forked() {
+    // A signal handler may be exiting from under a holder of the lock, which the thread waits for too.
+    if !runtime::is_forked() && state::comes_free() {
         runtime::guard((), || while_paused(|_| ()));
     }
 }
