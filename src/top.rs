@@ -166,7 +166,8 @@ impl Job {
             ),
             rate(
                 |counters| &counters.stall_nanoseconds,
-                |stall| format!("{:.0}%", stall as f64 / 1e7),
+                // A stall is counted when it ends, and each thread counts its own.
+                |stall| format!("{:.0}%", (stall as f64 / 1e7).min(100.0)),
             ),
             rate(
                 |counters| &counters.launches,
