@@ -141,7 +141,10 @@ class Suite:
         )
         slowdown = late.pop("seconds") / early["seconds"]
         growth = {key: late[key] - early[key] for key in late}
-        text = f"{len(cycles)} cycles; second to last quarter: step time x{slowdown:.3f}, "
+        tenths = [cycles[len(cycles) * n // 10 :][: len(cycles) // 10 + 1] for n in range(10)]
+        times = " ".join(f"{median(one['seconds'] for one in part):.3f}" for part in tenths)
+        text = f"{len(cycles)} cycles, by tenths of the run {times} s each;"
+        text += f" second to last quarter: step time x{slowdown:.3f}, "
         text += ", ".join(f"{key} {size / MIB:+.0f} MiB" for key, size in growth.items())
         require(slowdown <= ALLOWED_SLOWDOWN and max(growth.values()) <= ALLOWED_GROWTH, text)
         return f"{describe(paged)}; {text}"

@@ -13,7 +13,7 @@ mod verdicts;
 pub use payoff::Payoff;
 pub use pressure::Pressure;
 pub use spare_slots::SpareSlots;
-pub use verdicts::{Verdicts, Write};
+pub use verdicts::{Prospect, Verdicts, Write};
 
 /// Copies in flight per direction while packing. Kernels start late when the program's own fill
 /// the GPU, and the link needs work in the meantime.

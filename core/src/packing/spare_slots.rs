@@ -5,18 +5,12 @@ use alloc::collections::BTreeMap;
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
 
-/// What overwriting a slot loses, least first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Worth {
-    Blank,
-    Copy,
-    SteadyCopy,
-}
+use super::Prospect;
 
-/// A slot's worth, and then when it was freed.
-type Rank = (Worth, u64);
+/// The prospect of a slot's copy, if it has one, and then when it was freed.
+type Rank = (Option<Prospect>, u64);
 
-/// Copies cost no memory of their own: a page that needs a slot takes the least valuable.
+/// A page that needs a slot takes the least valuable.
 pub struct SpareSlots<Slot> {
     ranked: BTreeMap<Rank, (Slot, Option<u64>)>,
     copies: HashMap<u64, Rank, FxBuildHasher>,
@@ -35,15 +29,10 @@ impl<Slot> Default for SpareSlots<Slot> {
 }
 
 impl<Slot> SpareSlots<Slot> {
-    /// Adds a slot that holds a copy of `page`. A steady page is expected to leave unchanged.
-    pub fn keep(&mut self, slot: Slot, page: u64, is_steady: bool) {
+    /// Adds a slot that holds a copy of `page`.
+    pub fn keep(&mut self, slot: Slot, page: u64, prospect: Prospect) {
         self.forget(page);
-        let worth = if is_steady {
-            Worth::SteadyCopy
-        } else {
-            Worth::Copy
-        };
-        let rank = self.add(slot, Some(page), worth);
+        let rank = self.add(slot, Some(page), Some(prospect));
         self.copies.insert(page, rank);
     }
 
@@ -58,11 +47,10 @@ impl<Slot> SpareSlots<Slot> {
         self.take_copy(page).or_else(|| self.pop_if(|_| true))
     }
 
-    /// Whether [`SpareSlots::take_for`] would overwrite the copy of another page that is steady.
-    pub fn would_lose_steady_copy(&self, page: u64) -> bool {
-        let first = self.ranked.keys().next();
-        first.is_some_and(|&(worth, _)| worth == Worth::SteadyCopy)
-            && !self.copies.contains_key(&page)
+    /// The prospect of the other page whose copy [`SpareSlots::take_for`] would overwrite.
+    pub fn at_risk(&self, page: u64) -> Option<Prospect> {
+        let (prospect, _) = self.ranked.keys().next()?;
+        prospect.filter(|_| !self.copies.contains_key(&page))
     }
 
     /// The least valuable slot, if `is_wanted` accepts it.
@@ -77,7 +65,7 @@ impl<Slot> SpareSlots<Slot> {
         Some(self.ranked.remove(&self.copies.remove(&page)?)?.0)
     }
 
-    fn add(&mut self, slot: Slot, page: Option<u64>, worth: Worth) -> Rank {
+    fn add(&mut self, slot: Slot, page: Option<u64>, worth: Option<Prospect>) -> Rank {
         self.clock += 1;
         self.ranked.insert((worth, self.clock), (slot, page));
         (worth, self.clock)
@@ -88,7 +76,7 @@ impl<Slot> SpareSlots<Slot> {
 impl<Slot> Extend<Slot> for SpareSlots<Slot> {
     fn extend<Slots: IntoIterator<Item = Slot>>(&mut self, slots: Slots) {
         for slot in slots {
-            self.add(slot, None, Worth::Blank);
+            self.add(slot, None, None);
         }
     }
 }
@@ -100,19 +88,21 @@ mod tests {
     #[test]
     fn a_page_gets_its_own_copy_or_the_least_valuable_slot() {
         let mut slots = SpareSlots::default();
-        slots.keep("steady", 1, true);
-        slots.keep("old", 2, false);
-        slots.keep("own", 3, false);
-        slots.keep("new", 4, false);
-        slots.keep("dead", 5, true);
+        slots.keep("steady", 1, Prospect::Steady);
+        slots.keep("old", 2, Prospect::Untested);
+        slots.keep("own", 3, Prospect::Untested);
+        slots.keep("new", 4, Prospect::Untested);
+        slots.keep("dead", 5, Prospect::Steady);
+        slots.keep("stale", 6, Prospect::Changing);
         slots.extend(["blank"]);
         slots.forget(5);
-        let taken = [3, 3, 9, 9, 2].map(|page| {
-            assert!(!slots.would_lose_steady_copy(page));
-            slots.take_for(page).unwrap()
-        });
-        assert_eq!(taken, ["own", "blank", "dead", "old", "new"]);
-        assert!(slots.would_lose_steady_copy(9) && !slots.would_lose_steady_copy(1));
+        assert_eq!(slots.at_risk(9), None);
+        let taken = [3, 3, 9, 9, 9, 2].map(|page| slots.take_for(page).unwrap());
+        assert_eq!(taken, ["own", "blank", "dead", "stale", "old", "new"]);
+        assert_eq!(
+            [9, 1].map(|page| slots.at_risk(page)),
+            [Some(Prospect::Steady), None]
+        );
         assert_eq!(slots.take_for(9), Some("steady"));
         assert_eq!(slots.take_for(1), None);
     }

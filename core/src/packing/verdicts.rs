@@ -7,16 +7,21 @@ use rustc_hash::FxBuildHasher;
 const TRIES: u8 = 2;
 /// Tries and skipped evictions together. After that the page may well hold other data.
 const ROUND: u8 = 16;
+/// Untested pages are taken to be frozen until more than this many have changed,
+const CHANGES_TOLERATED: usize = 4;
+/// and one more for each so many that have not.
+const STEADY_PAGES_PER_CHANGE: usize = 4;
 
-#[derive(Default)]
-struct Record {
-    /// Since packing was last of use.
-    evictions: u8,
-    /// Part of its last fingerprint, which guides decisions and never stands for its data.
-    digest: Option<u64>,
-    /// It differed from its copy when it last left.
-    has_changed: bool,
-    has_ever_changed: bool,
+/// Whether a fetched page is likely to leave as it came, least likely first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Prospect {
+    /// It differed when it was last written out.
+    Changing,
+    /// It has left only once.
+    #[default]
+    Untested,
+    /// It has left twice with the same data.
+    Steady,
 }
 
 /// How a page that was written out compares with the time before.
@@ -30,9 +35,24 @@ pub enum Write {
     Other,
 }
 
-/// A record for each page that has been evicted.
 #[derive(Default)]
-pub struct Verdicts(HashMap<u64, Record, FxBuildHasher>);
+struct Record {
+    /// Since packing was last of use.
+    evictions: u8,
+    /// Part of its last fingerprint, which guides decisions and never stands for its data.
+    digest: Option<u64>,
+    prospect: Prospect,
+    has_ever_changed: bool,
+}
+
+/// A record for each page that has moved while packing was on.
+#[derive(Default)]
+pub struct Verdicts {
+    records: HashMap<u64, Record, FxBuildHasher>,
+    /// Pages that have ever changed, and untested ones that turned out not to.
+    changed: usize,
+    steady: usize,
+}
 
 impl Verdicts {
     /// Counts an eviction, and says whether to pack.
@@ -51,48 +71,71 @@ impl Verdicts {
         self.of(page).evictions = TRIES;
     }
 
-    /// The page was written out.
-    pub fn note_write(&mut self, page: u64, digest: u64) -> Write {
+    /// The page's copy served. A changing page stays so: weights in training do this between updates.
+    pub fn note_unchanged(&mut self, page: u64) {
         let record = self.of(page);
-        let before = record.digest.replace(digest);
-        record.has_changed = before.is_some_and(|before| before != digest);
-        if before == Some(digest) {
-            Write::Repeat
-        } else if record.has_changed && !core::mem::replace(&mut record.has_ever_changed, true) {
-            Write::FirstChange
-        } else {
-            Write::Other
+        if record.prospect == Prospect::Untested {
+            record.prospect = Prospect::Steady;
+            self.steady += 1;
         }
     }
 
-    /// The page was fetched. True if it is *steady*: expected to leave as it came, which is assumed
-    /// until it does otherwise.
-    pub fn note_fetch(&mut self, page: u64, digest: u64) -> bool {
+    /// The page was written out.
+    pub fn note_write(&mut self, page: u64, digest: u64) -> Write {
+        let record = self.of(page);
+        let Some(before) = record.digest.replace(digest) else {
+            return Write::Other;
+        };
+        if before == digest {
+            record.prospect = Prospect::Steady;
+            return Write::Repeat;
+        }
+        record.prospect = Prospect::Changing;
+        if core::mem::replace(&mut record.has_ever_changed, true) {
+            return Write::Other;
+        }
+        self.changed += 1;
+        Write::FirstChange
+    }
+
+    /// The page was fetched.
+    pub fn note_fetch(&mut self, page: u64, digest: u64) -> Prospect {
         let record = self.of(page);
         record.digest = Some(digest);
-        !record.has_changed
+        record.prospect
     }
 
     /// A block in the page was dropped, so what comes next has no past.
     pub fn note_drop(&mut self, page: u64) {
-        if let Some(record) = self.0.get_mut(&page) {
-            (record.digest, record.has_changed) = (None, false);
+        if let Some(record) = self.records.get_mut(&page) {
+            (record.digest, record.prospect) = (None, Prospect::Untested);
         }
     }
 
-    /// Whether the page has moved while packing was on.
+    /// Whether the page has a record.
     pub fn knows(&self, page: u64) -> bool {
-        self.0.contains_key(&page)
+        self.records.contains_key(&page)
+    }
+
+    /// Whether to pin more memory rather than lose a copy. Pinning costs as much as a dozen writes.
+    pub fn is_worth_a_slot(&self, prospect: Prospect) -> bool {
+        match prospect {
+            Prospect::Changing => false,
+            Prospect::Untested => {
+                self.changed <= CHANGES_TOLERATED + self.steady / STEADY_PAGES_PER_CHANGE
+            }
+            Prospect::Steady => true,
+        }
     }
 
     fn of(&mut self, page: u64) -> &mut Record {
-        self.0.entry(page).or_default()
+        self.records.entry(page).or_default()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Prospect::*, Write::*, *};
 
     #[test]
     fn a_hopeless_page_is_tried_now_and_then() {
@@ -107,25 +150,41 @@ mod tests {
     }
 
     #[test]
-    fn a_page_is_steady_unless_it_changed_last_time() {
+    fn a_page_is_judged_by_its_last_write() {
         let mut verdicts = Verdicts::default();
-        let mut round_trip = |digest| {
+        let round_trip = |digest| {
             (
                 verdicts.note_write(1, digest),
                 verdicts.note_fetch(1, digest),
             )
         };
         assert_eq!(
-            [5, 6, 6, 7].map(&mut round_trip),
+            [5, 6, 6, 7].map(round_trip),
             [
-                (Write::Other, true),
-                (Write::FirstChange, false),
-                (Write::Repeat, true),
-                (Write::Other, false)
+                (Other, Untested),
+                (FirstChange, Changing),
+                (Repeat, Steady),
+                (Other, Changing)
             ]
         );
+        verdicts.note_unchanged(1);
+        assert_eq!(verdicts.note_fetch(1, 7), Changing);
         verdicts.note_drop(1);
-        assert_eq!(verdicts.note_write(1, 8), Write::Other);
-        assert!(verdicts.note_fetch(1, 8));
+        assert_eq!(
+            (verdicts.note_write(1, 8), verdicts.note_fetch(1, 8)),
+            (Other, Untested)
+        );
+    }
+
+    #[test]
+    fn untested_pages_are_judged_by_the_others() {
+        let mut verdicts = Verdicts::default();
+        for page in 0..10 {
+            assert_eq!(verdicts.is_worth_a_slot(Untested), page <= 4);
+            verdicts.note_write(page, 0);
+            verdicts.note_write(page, 1);
+        }
+        (10..50).for_each(|page| verdicts.note_unchanged(page));
+        assert!(verdicts.is_worth_a_slot(Untested));
     }
 }

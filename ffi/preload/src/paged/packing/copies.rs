@@ -15,7 +15,8 @@ impl Device {
     /// serve again, this pins more, but leaves half of the host limit for the other devices.
     pub fn take_slot(&mut self, page: u64) -> Option<Slot> {
         if let Some(context) = self.packer.context
-            && self.stock.free_slots.would_lose_steady_copy(page)
+            && let Some(prospect) = self.stock.free_slots.at_risk(page)
+            && self.packer.verdicts.is_worth_a_slot(prospect)
         {
             let most = (self.needed_pages() + LEAST_SPARE_SLOTS).min(self.slot_limit() / 2);
             let count = most
@@ -33,8 +34,8 @@ impl Device {
     pub fn free_slot(&mut self, slot: Slot, Move { page, kind, .. }: Move) {
         if let Some((_, [digest, ..])) = slot.contents.identity.filter(|_| kind == MoveKind::Fetch)
         {
-            let is_steady = self.packer.verdicts.note_fetch(page, digest);
-            self.stock.free_slots.keep(slot, page, is_steady);
+            let prospect = self.packer.verdicts.note_fetch(page, digest);
+            self.stock.free_slots.keep(slot, page, prospect);
         } else {
             self.stock.free_slots.extend([slot]);
         }

@@ -120,7 +120,10 @@ impl Device {
             MoveKind::Discard => return self.stock.free_slots.forget(page),
             MoveKind::MapHost if route.bytes_copied > 0 => return packer.verdicts.note_loss(page),
             MoveKind::Back | MoveKind::MapHost => return,
-            MoveKind::Evict if route.bytes_copied == 0 => &counters().bytes_saved_unchanged,
+            MoveKind::Evict if route.bytes_copied == 0 => {
+                packer.verdicts.note_unchanged(page);
+                &counters().bytes_saved_unchanged
+            }
             MoveKind::Evict | MoveKind::Fetch => &counters().bytes_saved_compressed,
         };
         counter.fetch_add(saved, Relaxed);
