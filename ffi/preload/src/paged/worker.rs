@@ -146,6 +146,8 @@ impl Worker {
         if self.mover.unmap() {
             pause = self.consult_pager();
         }
+        // Only once copies have started can the next look tell that the GPU waits for them.
+        self.has_news |= self.mover.has_work();
         self.mover.grant();
         if !self.mover.ended.is_empty() {
             self.report(&mut state::lock());

@@ -26,7 +26,7 @@ const KERNEL_PATIENCE: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, Default)]
 pub struct Contents {
     packed_bytes: Option<u64>,
-    /// Known if the page went through the packing kernel, whether or not it shrank.
+    /// Known if the packing kernel has seen the page, whether or not it shrank.
     pub(super) identity: Option<(Sectors, Fingerprint)>,
 }
 
