@@ -4,11 +4,13 @@
 import os
 import sys
 from collections.abc import Callable
-from statistics import median
+from statistics import mean, median
 
-from child import GIB, Child, python, report
+from child import GIB, Child, Outcome, python, report
 
-STEPS = 12
+# Enough steps of noise for packing to rest and be tried again.
+STEPS = {"lora": 12, "noise": 48}
+ROUNDS = {"lora": 1, "noise": 3}
 # Each job holds 32 tensors of 64 MiB, which is twice the budget.
 TENSORS, WIDTH, BUDGET = 32, 4096, "1GiB"
 
@@ -40,33 +42,36 @@ def run_job(name: str) -> None:
         def step() -> torch.Tensor:
             return torch.stack([one.add_(1)[-1] for one in noise]).sum()
 
-    times = [seconds_of(step) for _ in range(STEPS - 1)]
-    report({"ms": 1e3 * median(times[3:]), "last": step().item()})
+    times = [seconds_of(step) for _ in range(STEPS[name] - 1)]
+    report({"ms": 1e3 * mean(times[3:]), "last": step().item()})
 
 
 def main(ulms: str) -> bool:
     command = [os.path.abspath(ulms), "run", "--gpu-memory", BUDGET]
-    children = {
-        (job, packing): Child(
-            python("fewer_bytes.py", "--job", job), command, {"ULMS_PACKING": packing}
-        )
-        for job in ("lora", "noise")
-        for packing in ("never", "auto")
-    }
-    results = {}
-    for (job, packing), child in children.items():
-        outcome = child.finish(30)
+    children = [
+        (job, way, Child(python("fewer_bytes.py", "--job", job), command, {"ULMS_PACKING": way}))
+        for job, rounds in ROUNDS.items()
+        for way in ["never", "auto"] * rounds
+    ]
+    runs: dict[tuple[str, str], list[Outcome]] = {}
+    for job, way, child in children:
+        outcome = child.finish(40)
         if outcome.status != 0:
-            print(job, packing, "FAILED:", outcome.failure())
-            continue
-        results[job, packing] = outcome.result["last"]
-        evicted, unchanged = outcome.stats["bytes_out"], outcome.stats["bytes_saved_unchanged"]
+            print(job, way, "FAILED:", outcome.failure())
+            return False
+        runs.setdefault((job, way), []).append(outcome)
+    for (job, way), outcomes in runs.items():
+        times = [outcome.result["ms"] for outcome in outcomes]
+        evicted, unchanged = (outcomes[0].stats[f"bytes_{it}"] for it in ("out", "saved_unchanged"))
         print(
-            f"{job:6}{packing:6}{outcome.result['ms']:7.1f} ms a step; in {STEPS} steps"
-            f" {evicted / GIB:.2f} GiB evicted, {(evicted - unchanged) / GIB:.2f} written"
+            f"{job:6}{way:6}{median(times):7.1f} ms a step ({min(times):.1f} to {max(times):.1f});"
+            f" in {STEPS[job]} steps {evicted / GIB:.2f} GiB evicted,"
+            f" {(evicted - unchanged) / GIB:.2f} written"
         )
-    is_same = len(results) == len(children) and all(
-        last == results[job, "never"] for (job, _), last in results.items()
+    is_same = all(
+        outcome.result["last"] == runs[job, "never"][0].result["last"]
+        for (job, _), outcomes in runs.items()
+        for outcome in outcomes
     )
     print("the results are identical" if is_same else "FAILED: the results differ")
     return is_same
