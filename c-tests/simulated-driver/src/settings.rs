@@ -16,8 +16,9 @@ pub struct Settings {
     pub version: i32,
     pub kernel_delay: Duration,
     pub copy_delay: Duration,
-    /// A kernel that finds no room on the GPU for a second.
+    /// A kernel that finds no room on the GPU, and for how long.
     pub starved: Option<String>,
+    pub starved_delay: Duration,
     /// Features, and functions by their names without a suffix.
     missing: Vec<String>,
     pub failures: Vec<Failure>,
@@ -84,6 +85,7 @@ impl Settings {
             kernel_delay: Duration::from_micros(one("KERNEL_US")?.unwrap_or(0)),
             copy_delay: Duration::from_micros(one("COPY_US")?.unwrap_or(0)),
             starved: variable("STARVED"),
+            starved_delay: Duration::from_micros(one("STARVED_US")?.unwrap_or(1_000_000)),
             missing: list("MISSING")?,
             failures: list("FAIL")?,
             report: path("REPORT"),

@@ -87,7 +87,7 @@ impl Work {
     pub fn duration(&self, settings: &Settings) -> Duration {
         match self {
             Self::Kernel(_) if settings.starved.as_deref() == Some(self.name()) => {
-                Duration::from_secs(1)
+                settings.starved_delay
             }
             Self::Kernel(launch) => settings.kernel_delay + launch.pause(),
             Self::Copy(_) | Self::Prefetch(..) => settings.copy_delay,

@@ -87,6 +87,13 @@ fn kernels_that_never_start_are_done_without() {
     });
 }
 
+/// It starts between one and two times the library's patience after its launch.
+#[test]
+fn a_withdrawn_kernel_that_starts_late_leaves_its_page_alone() {
+    let run = sparse(paged("packing/odd_lengths")).driver("STARVED", "ulms_unpack");
+    run.driver("STARVED_US", "400000").succeed();
+}
+
 #[test]
 fn packing_begins_by_itself_on_a_slow_link() {
     let saved = |packing| {

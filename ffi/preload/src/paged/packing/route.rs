@@ -181,7 +181,8 @@ impl Route {
                 slot.contents = self.outgoing;
                 Step::Conclude
             }
-            _ if self.staging.is_none() => Step::Conclude,
+            // Another launch on the buffer would take back the withdrawal of the kernel before it.
+            _ if self.staging.is_none() || self.launched_at.is_some() => Step::Conclude,
             _ if slot.contents.is_packed() => Step::Run(Kernel::Unpack),
             _ => Step::Run(Kernel::Pack),
         };
