@@ -109,3 +109,15 @@ fn a_panic_inside_a_hook_becomes_that_calls_error() {
     assert!(of_driver > 100 && of_libraries > 0, "{run}");
     assert_eq!(without_status, 8, "the hints and PyTorch's report: {run}");
 }
+
+#[cfg(debug_assertions)]
+#[test]
+fn a_panic_inside_dlsym_finds_nothing() {
+    let program = ulms_c_tests::CProgram::new("boundary/call_each.c").build();
+    let run = ulms_c_tests::Run::new(&program, &["cuDebugPanic"]);
+    let run = run.preloaded().succeed();
+    assert!(
+        run.stdout.is_empty() && run.stderr.contains("panicked"),
+        "{run}"
+    );
+}

@@ -1,6 +1,7 @@
 //! Answering `dlsym` and `cuGetProcAddress` with our hooks.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::panic::catch_unwind;
 
 use cuda_sys_shim::cuda::entry;
 use libc::{RTLD_DEFAULT, RTLD_NEXT};
@@ -36,6 +37,12 @@ unsafe extern "C" fn route(
 ) -> Dlsym {
     // SAFETY: `dlsym` requires a C string.
     let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    catch_unwind(|| choose(library, name, caller)).unwrap_or(find_nothing)
+}
+
+fn choose(library: *mut c_void, name: Option<&CStr>, caller: *const c_void) -> Dlsym {
+    // Lets the tests check the guard. The usual way reads the environment, which allocates.
+    debug_assert!(name != Some(c"cuDebugPanic"));
     let is_scope = library == RTLD_DEFAULT || library == RTLD_NEXT;
     if is_scope && name.is_some_and(|name| crate::libraries::is_only_ours(name, caller)) {
         return find_nothing;
@@ -96,8 +103,15 @@ unsafe extern "C" fn find_hook(library: *mut c_void, name: *const c_char) -> *mu
     let hook = hook_named(unsafe { CStr::from_ptr(name) });
     // SAFETY: the program's own arguments.
     let found = unsafe { linker::next_dlsym()(library, name) };
-    hook.filter(|hook| hook.replaces(found))
-        .map_or(found, |hook| hook.ours)
+    let ours = || {
+        hook.filter(|hook| hook.replaces(found))
+            .map(|hook| hook.ours)
+    };
+    match catch_unwind(ours) {
+        Ok(ours) => ours.unwrap_or(found),
+        // SAFETY: the program's own arguments.
+        Err(_) => unsafe { find_nothing(library, name) },
+    }
 }
 
 /// Fails as `dlsym` does, with a message for `dlerror`.
