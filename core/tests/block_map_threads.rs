@@ -26,7 +26,6 @@ struct Counts(BTreeMap<(u64, u64), usize>);
 #[derive(Clone, Copy)]
 enum Verb {
     Insert,
-    InsertAtFreeStart,
     Acquire,
     Release,
     GetExact,
@@ -43,8 +42,7 @@ impl Model for Counts {
         let key = (range.start, range.end);
         let count = self.0.get(&key).copied().unwrap_or(0);
         let (answer, count) = match verb {
-            Verb::InsertAtFreeStart if self.0.keys().any(|it| it.0 == key.0) => (false, count),
-            Verb::Insert | Verb::InsertAtFreeStart => (count == 0, count.max(1)),
+            Verb::Insert => (count == 0, count.max(1)),
             Verb::Acquire => (count == 0, count + 1),
             Verb::Release => (count == 1, count.checked_sub(1)?),
             Verb::GetExact | Verb::Get => (count != 0, count),
@@ -60,7 +58,6 @@ fn perform(map: &BlockMap<()>, (verb, range): &(Verb, Range<u64>)) -> Option<boo
     let (range, guard) = (range.clone(), &pin());
     Some(match verb {
         Verb::Insert => map.insert(range, (), guard).is_new(),
-        Verb::InsertAtFreeStart => map.insert_at_free_start(range, (), guard).is_new(),
         Verb::Acquire => map.acquire(range, (), guard).is_new(),
         Verb::Release => match map.release(range, guard) {
             Released::Unmatched => return None,
@@ -75,18 +72,9 @@ fn perform(map: &BlockMap<()>, (verb, range): &(Verb, Range<u64>)) -> Option<boo
 /// `Get` and `Remove` are promised to be linearizable only where starts are not shared.
 fn random_call(random: &mut fastrand::Rng, shares_starts: bool) -> (Verb, Range<u64>) {
     use Verb::*;
-    let verbs = [
-        Insert,
-        InsertAtFreeStart,
-        Acquire,
-        Release,
-        Release,
-        GetExact,
-        Get,
-        Remove,
-    ];
+    let verbs = [Insert, Acquire, Release, Release, GetExact, Get, Remove];
     let (verbs, lengths) = if shares_starts {
-        (&verbs[..6], 2)
+        (&verbs[..5], 2)
     } else {
         (&verbs[..], 1)
     };

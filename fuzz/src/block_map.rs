@@ -36,7 +36,6 @@ enum Bounds {
 #[derive(Arbitrary, Debug)]
 enum Call {
     Insert,
-    InsertAtFreeStart,
     Acquire,
     Release,
     Remove,
@@ -116,12 +115,6 @@ fn apply(
         Call::Insert => {
             assert_eq!(map.insert(range.clone(), value, guard).is_new(), !exists);
             model.0.entry(key).or_insert((value, 1));
-        }
-        Call::InsertAtFreeStart => {
-            let is_free = model.at_start(range.start).is_none();
-            let insertion = map.insert_at_free_start(range.clone(), value, guard);
-            assert_eq!(insertion.is_new(), is_free);
-            model.0.extend(is_free.then_some((key, (value, 1))));
         }
         Call::Acquire => {
             assert_eq!(map.acquire(range.clone(), value, guard).is_new(), !exists);

@@ -202,20 +202,13 @@ fn blocks_that_share_a_start_come_and_go_independently() {
 }
 
 #[test]
-fn one_of_two_claims_to_a_start_wins() {
-    fn claim(end: u64) -> impl FnOnce(&Map, &Guard) -> (u64, u64) {
-        move |map, guard| {
-            bounds(
-                map.insert_at_free_start(16..end, Cell::new(end), guard)
-                    .block(),
-            )
-        }
-    }
-    explore(3, || {
+fn one_of_two_equal_insertions_wins() {
+    let claim = |map: &Map, guard: &Guard| insert(map, 16..20, guard);
+    explore(3, move || {
         let map = map_of(&[]);
-        let (first, second) = race(&map, claim(20), claim(24));
-        assert_eq!(first, second);
-        assert_holds(&map, &[first]);
+        let (first, second) = race(&map, claim, claim);
+        assert_ne!(first, second);
+        assert_holds(&map, &[(16, 20)]);
     });
 }
 

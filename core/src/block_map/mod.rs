@@ -27,9 +27,8 @@
 //!
 //! - **Calls that name a block by its bounds are linearizable**: [`insert`](BlockMap::insert),
 //!   [`acquire`](BlockMap::acquire), [`release`](BlockMap::release),
-//!   [`get_exact`](BlockMap::get_exact), [`remove_block`](BlockMap::remove_block) and
-//!   [`insert_at_free_start`](BlockMap::insert_at_free_start). So are [`get`](BlockMap::get) and
-//!   [`remove`](BlockMap::remove) where blocks do not share a start.
+//!   [`get_exact`](BlockMap::get_exact) and [`remove_block`](BlockMap::remove_block). So are
+//!   [`get`](BlockMap::get) and [`remove`](BlockMap::remove) where blocks do not share a start.
 //! - **Searches are atomic block by block, not as a whole.** [`find`](BlockMap::find),
 //!   [`scan`](BlockMap::scan) and the calls built on it see every block that is present throughout
 //!   the call, once, and no block that is absent throughout. A block that comes or goes meanwhile
@@ -158,17 +157,6 @@ impl<V: Send + Sync + 'static> BlockMap<V> {
     pub fn insert<'g>(&'g self, range: Range<u64>, value: V, guard: &'g Guard) -> Insertion<'g, V> {
         let is_same = |block: &Block<V>| block.spans(&range) && block.is_present();
         self.link(&range, value, is_same, guard)
-    }
-
-    /// Adds a block, unless one has the same start, whatever its length.
-    #[inline]
-    pub fn insert_at_free_start<'g>(
-        &'g self,
-        range: Range<u64>,
-        value: V,
-        guard: &'g Guard,
-    ) -> Insertion<'g, V> {
-        self.link(&range, value, Block::is_present, guard)
     }
 
     /// Adds a reference to the block with these bounds, or adds the block.
