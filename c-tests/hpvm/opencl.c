@@ -124,6 +124,21 @@ TEST(results_come_field_by_field) {
   CHECK(*square == 1ll << 40 && *sign == '+' && earlier == 9);
 }
 
+TEST(a_result_is_that_of_the_last_kernel_to_write_it) {
+  void *describe = launch(SMALL_KERNELS, "describe"), *other = launch(SMALL_KERNELS, "describe"), *fields[2];
+  int64_t square, again = 4, elsewhere = 5;
+  describe_on_device(describe, 3, fields);
+  SCALAR(describe, 0, again);
+  execute(describe, 1);
+  CHECK(*(int64_t *)llvm_hpvm_ocl_getOutput(describe, &square, fields[0], 8) == 16);
+  describe_on_device(describe, 3, fields);
+  SCALAR(other, 0, elsewhere);
+  SCALAR(other, 1, fields[0]);
+  SCALAR(other, 2, fields[1]);
+  execute(other, 1);
+  CHECK(*(int64_t *)llvm_hpvm_ocl_getOutput(describe, NULL, fields[0], 8) == 25);
+}
+
 static void *add_often(void *add) {
   for (int i = 0; i < 100; i++) add_on_device(add, data, N, IN, 1);
   return NULL;

@@ -30,7 +30,6 @@ pub(crate) use device_copy::DeviceCopy;
 use device_copy::Wanted;
 use node::Node;
 use status::OrFail;
-use transfer::Direction;
 
 /// `None` from the moment that a handle is cleared.
 static NODES: Handles<Mutex<Option<Node>>> = Handles::new("kernel handle", 2);
@@ -180,10 +179,7 @@ pub unsafe fn read_output(
         {
             return Err(status::error(failure, CL_INVALID_VALUE));
         }
-        let host = node.outputs.destination(buffer, host, size);
-        // SAFETY: the caller's promise, or a block of `size` bytes.
-        unsafe { transfer::copy(node.device, Direction::ToHost, host.cast(), buffer, 0..size) }
-            .or_fail(failure)?;
-        Ok(host)
+        // SAFETY: the caller's promise, and the size was checked above.
+        unsafe { node.outputs.read(node.device, buffer, host, size) }.or_fail(failure)
     })
 }

@@ -103,7 +103,7 @@ impl Node {
 
     /// Runs the kernel to its end, with its objects held. The in and out marks are unchecked, so
     /// any kernel may write any argument, and two that share one must take turns.
-    pub(super) fn execute(&self, global: &[usize], local: Option<&[usize]>) -> Result {
+    pub(super) fn execute(&mut self, global: &[usize], local: Option<&[usize]>) -> Result {
         let mut held = Vec::with_capacity(self.bindings.len());
         for same in (self.bindings).chunk_by(|a, b| a.object.address == b.object.address) {
             // `bind` puts the newest first, and an older one may be of an address since retracked.
@@ -127,10 +127,19 @@ impl Node {
         let (global, local) = (global.as_ptr(), local.map_or(ptr::null(), <[_]>::as_ptr));
         let finished = COMPUTATION.time(|| {
             // SAFETY: the sizes have `dimensions` entries, and every buffer is held or owned here.
+            // `run` finishes the queue.
             self.device.run(|queue| unsafe {
-                queue.enqueue_nd_range_kernel(kernel, dimensions, ptr::null(), global, local, &[])
+                queue.enqueue_nd_range_kernel(
+                    kernel,
+                    dimensions,
+                    ptr::null(),
+                    global,
+                    local,
+                    &[],
+                )?;
+                self.outputs.read_ahead(queue)
             })
         });
-        finished.map(drop).or_fail("Failure to enqueue kernel")
+        finished.or_fail("Failure to enqueue kernel")
     }
 }

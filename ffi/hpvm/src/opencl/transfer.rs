@@ -4,6 +4,7 @@
 //! cut into chunks that several threads take in turn. A device with its own memory gets each chunk
 //! through pinned staging. One that shares the host's has its buffer mapped and needs no staging.
 
+use std::ffi::c_void;
 use std::ops::Range;
 // Relaxed throughout: the counters only hand out distinct numbers.
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -105,6 +106,29 @@ pub(super) unsafe fn copy(
     })
 }
 
+/// Has the device start on `range` of `buffer`, with the other side at `host`.
+///
+/// # Safety
+/// `buffer` must be live, and `host` valid for the range's length until the copy has finished.
+pub(super) unsafe fn enqueue(
+    queue: &CommandQueue,
+    direction: Direction,
+    buffer: cl_mem,
+    range: Range<usize>,
+    host: *mut c_void,
+) -> Status<Event> {
+    let (queue, at, size, none) = (queue.get(), range.start, range.len(), ptr::null());
+    // SAFETY: the caller's promise.
+    let event = unsafe {
+        if direction == Direction::ToHost {
+            enqueue_read_buffer(queue, buffer, CL_NON_BLOCKING, at, size, host, 0, none)
+        } else {
+            enqueue_write_buffer(queue, buffer, CL_NON_BLOCKING, at, size, host, 0, none)
+        }
+    };
+    Ok(Event::new(event?))
+}
+
 /// Runs `work` on this thread and on up to `threads - 1` others.
 fn on_threads(threads: usize, work: impl Fn() -> Status + Sync) -> Status {
     thread::scope(|scope| {
@@ -159,18 +183,9 @@ impl Job<'_> {
 
     /// Has the device start on `range` of its buffer, with the other side at `address`.
     fn enqueue(&self, range: Range<usize>, address: usize) -> Status<Event> {
-        let (queue, buffer) = (self.queue.get(), pointer(self.buffer));
-        let (at, size, none) = (range.start, range.len(), ptr::null());
-        let host = pointer(address);
+        let (buffer, host) = (pointer(self.buffer), pointer(address));
         // SAFETY: `address` is the host's or a stage's. Both outlive the wait in `Device::run`.
-        let event = unsafe {
-            if self.direction == Direction::ToHost {
-                enqueue_read_buffer(queue, buffer, CL_NON_BLOCKING, at, size, host, 0, none)
-            } else {
-                enqueue_write_buffer(queue, buffer, CL_NON_BLOCKING, at, size, host, 0, none)
-            }
-        };
-        Ok(Event::new(event?))
+        unsafe { enqueue(self.queue, self.direction, buffer, range, host) }
     }
 
     /// Copies between `range` of the host's object and the mapped memory at `address`.

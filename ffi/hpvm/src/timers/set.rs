@@ -54,17 +54,18 @@ impl SubTimerList {
         iter::successors(self.first.as_deref(), |subtimer| subtimer.next.as_deref())
     }
 
-    fn find(&mut self, wanted: impl Fn(&SubTimer) -> bool) -> Option<&mut SubTimer> {
+    fn find(&mut self, label: &CStr) -> Option<&mut SubTimer> {
         let mut subtimer = self.first.as_deref_mut()?;
-        while !wanted(subtimer) {
+        // SAFETY: both are C strings.
+        while unsafe { libc::strcmp(subtimer.label, label.as_ptr()) } != 0 {
             subtimer = subtimer.next.as_deref_mut()?;
         }
         Some(subtimer)
     }
 
     fn take_current(&mut self) -> Option<&mut SubTimer> {
-        let current = std::mem::take(&mut self.current);
-        self.find(|subtimer| ptr::eq(subtimer, current))
+        // SAFETY: it is null or a member of this list, and members last as long as the list.
+        unsafe { std::mem::take(&mut self.current).as_mut() }
     }
 }
 
@@ -118,7 +119,7 @@ impl TimerSet {
         }
         let mut subtimer = None;
         if let (Some(list), Some(label)) = (&mut self.subtimers[id.index()], label) {
-            let found = list.find(|subtimer| subtimer.label() == label);
+            let found = list.find(label);
             subtimer = found.map(|found| {
                 if !id.is_async() {
                     found.timer.start(now);
