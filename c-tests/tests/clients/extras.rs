@@ -2,7 +2,7 @@
 
 use ulms_c_tests::{Run, preload_library, repository};
 
-use crate::harness::{library, paged};
+use crate::harness::{check_all, library, ordinary_cases, paged};
 
 fn extra(name: &str) -> Run {
     let libraries = [preload_library(), library("extras").build()];
@@ -50,6 +50,26 @@ fn image_from_a_closed_library() {
     extra("image_from_a_closed_library")
         .env("STAND_IN_IMAGE", image)
         .succeed();
+}
+
+/// As in a program that was linked with one version and is run under another.
+#[test]
+fn a_second_copy_of_the_library_stays_idle() {
+    let directory = tempfile::tempdir().unwrap();
+    let copy = directory.path().join("libolder.so");
+    std::fs::copy(preload_library(), &copy).unwrap();
+    let list = std::env::join_paths([preload_library(), copy]).unwrap();
+    let lookups = ordinary_cases().into_iter();
+    let lookups = lookups.filter(|case| case.name.starts_with("lookup/") && case.is("pages"));
+    check_all(lookups, |case| {
+        let run = paged(&case.name)
+            .env("LD_PRELOAD", &list)
+            .env("ULMS_LOG_LEVEL", "warn")
+            .succeed();
+        assert!(run.stat("bytes_out") > 0, "{run}");
+        // That paging began, and the summary.
+        assert_eq!(run.stderr.lines().count(), 2, "{run}");
+    });
 }
 
 #[test]

@@ -129,7 +129,7 @@ fn warn_if_bypassed() {
                 .is_ok_and(|maps| maps.contains("/dev/nvidia-uvm")),
             _ => false,
         };
-    if has_started {
+    if has_started && interpose::is_first_copy() {
         log!(
             Warn,
             "this program used the CUDA driver without passing through ulms, so nothing was paged"

@@ -10,6 +10,7 @@ use libc::{RTLD_LAZY, RTLD_NEXT, RTLD_NOLOAD};
 pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
 const DRIVER: &CStr = c"libcuda.so.1";
+const OWN_EXPORT: &CStr = c"fromFrameworkMalloc";
 
 /// Looks an address up once, with no lock: `dlsym` is called from inside allocators and constructors.
 /// Every thread finds the same value, so Relaxed is enough.
@@ -57,6 +58,25 @@ fn find(library: *mut c_void, name: &CStr) -> *mut c_void {
 /// The next definition after ours in the global scope, or null.
 pub fn find_next(name: &CStr) -> *mut c_void {
     find(RTLD_NEXT, name)
+}
+
+/// Where the file that holds `address` is loaded.
+pub fn file_of(address: *const c_void) -> Option<u64> {
+    segment_at(address).map(|segment| segment.base)
+}
+
+/// Whether `address` is in a second copy of this library. A program that was linked with one version
+/// and is run under another has two, and the later one must not get calls as if it were the driver.
+pub fn is_in_later_copy(address: *const c_void) -> bool {
+    let own_export = find_next(OWN_EXPORT);
+    !own_export.is_null() && file_of(own_export) == file_of(address)
+}
+
+pub fn is_first_copy() -> bool {
+    // SAFETY: null names the program, whose handle searches the global scope in order.
+    let program = unsafe { libc::dlopen(std::ptr::null(), RTLD_LAZY) };
+    let first = find(program, OWN_EXPORT);
+    first.is_null() || file_of(first) == file_of(is_first_copy as _)
 }
 
 /// A handle of a library that the program has loaded, in any scope, or null. It is never closed.
@@ -107,7 +127,7 @@ fn resolve(name: &CStr) -> *mut c_void {
     } else {
         null_mut()
     };
-    if next.is_null() {
+    if next.is_null() || is_in_later_copy(next) {
         find_in_driver(name)
     } else {
         next

@@ -75,7 +75,6 @@ fn hook_named(name: &CStr) -> Option<&'static Hook> {
 /// Whether `caller` is in a library that our hooks call: the driver, or a later preload. Giving it a
 /// hook would make a loop.
 fn is_downstream(hook: &Hook, caller: *const c_void) -> bool {
-    let base_of = |address| linker::segment_at(address).map(|segment| segment.base);
     // A later preload that exports `cuGetProcAddress` hands out hooks of its own for any name.
     let next = [
         hook.real,
@@ -83,9 +82,9 @@ fn is_downstream(hook: &Hook, caller: *const c_void) -> bool {
         &entry::cuGetProcAddress_v2,
     ];
     linker::is_driver_loaded()
-        && base_of(caller).is_some_and(|caller| {
+        && linker::file_of(caller).is_some_and(|caller| {
             next.iter()
-                .any(|next| base_of(next.address()) == Some(caller))
+                .any(|next| linker::file_of(next.address()) == Some(caller))
         })
 }
 
@@ -101,8 +100,12 @@ impl Hook {
 unsafe extern "C" fn find_hook(library: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: `route` has read the name as a C string.
     let hook = hook_named(unsafe { CStr::from_ptr(name) });
+    let dlsym = match linker::next_dlsym() {
+        next if linker::is_in_later_copy(next as _) => linker::system_dlsym(),
+        next => next,
+    };
     // SAFETY: the program's own arguments.
-    let found = unsafe { linker::next_dlsym()(library, name) };
+    let found = unsafe { dlsym(library, name) };
     let ours = || {
         hook.filter(|hook| hook.replaces(found))
             .map(|hook| hook.ours)

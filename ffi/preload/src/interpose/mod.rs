@@ -9,7 +9,10 @@ use std::ffi::c_void;
 use cuda_sys_shim::Entry;
 use cuda_sys_shim::cuda::*;
 
-pub use linker::{find_all_in_driver, find_in_library, find_next, is_driver_loaded, segment_at};
+pub use linker::{
+    file_of, find_all_in_driver, find_in_library, find_next, is_driver_loaded, is_first_copy,
+    segment_at,
+};
 
 use crate::driver::{Result, Stream};
 

@@ -123,15 +123,14 @@ impl Function {
 
     #[cold]
     fn look_up(&self, caller: *const c_void) -> Option<usize> {
-        let file_of = |address| interpose::segment_at(address).map(|segment| segment.base);
-        let own_file = file_of(serve as *const c_void);
+        let own_file = interpose::file_of(serve as *const c_void);
         let in_library = |library: &CStr| interpose::find_in_library(library, self.name);
         // The program itself has no path, and its scope is the global one.
         let library = interpose::segment_at(caller).filter(|segment| !segment.path.is_empty());
         (library.into_iter().map(|library| in_library(library.path)))
             .chain([interpose::find_next(self.name)])
             .chain(SONAMES.into_iter().map(in_library))
-            .find(|found| !found.is_null() && file_of(found.cast_const()) != own_file)
+            .find(|found| !found.is_null() && interpose::file_of(found.cast_const()) != own_file)
             .map(|found| found as usize)
     }
 
