@@ -40,7 +40,8 @@ static int run_case(const Case *cases, size_t count, char **arguments) {
     it->run(n);
     double began = now();
     do {
-      for (long round = 0; round <= operations / n && round < 16; round++) operations += it->run(n);
+      /* Small rounds go in batches, so that reading the clock does not count. */
+      for (int round = 0; round < (n < 1000 ? 16 : 1); round++) operations += it->run(n);
     } while (now() - began < 20e6);
     dprintf(results, "%f\n", (now() - began) / operations);
     _exit(0);

@@ -18,7 +18,7 @@ pub fn repository() -> &'static Path {
 fn profile_directory() -> PathBuf {
     let mut path = env::current_exe().expect("the running program has a path");
     path.pop();
-    if path.ends_with("deps") {
+    if path.ends_with("deps") || path.ends_with("examples") {
         path.pop();
     }
     path
