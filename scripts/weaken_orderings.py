@@ -130,7 +130,8 @@ def make_copy() -> list[Site]:
     """Copies the tree and puts the core's orderings behind switches."""
     shutil.rmtree(COPY / "core", ignore_errors=True)
     shutil.rmtree(COPY / "loom-tests", ignore_errors=True)
-    shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", ".*"), dirs_exist_ok=True)
+    ignored = shutil.ignore_patterns("target", ".git")
+    shutil.copytree(ROOT, COPY, ignore=ignored, dirs_exist_ok=True)
     sites: list[Site] = []
     for path in sorted((COPY / "core" / "src").rglob("*.rs")):
         if "atomic" in path.read_text():
