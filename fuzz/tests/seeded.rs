@@ -27,6 +27,13 @@ fn the_pager_keeps_its_promises() {
     run(ulms_fuzz::pager::check, 400, 1500);
 }
 
+/// Each left a launch waiting for ever.  They are too rare for the random cases to find.
+#[test]
+fn the_pager_survives_what_once_stopped_it() {
+    ulms_fuzz::pager::check(include_bytes!("../inputs/pager/pinned-pages-take-frames"));
+    ulms_fuzz::pager::check(include_bytes!("../inputs/pager/frame-meant-for-another"));
+}
+
 #[test]
 fn damaged_images_cause_no_panic() {
     run(ulms_fuzz::images::check, 20_000, 100);

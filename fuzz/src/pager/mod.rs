@@ -36,6 +36,7 @@ struct Launch {
     dropped: u8,
 }
 
+/// The inputs in `inputs/pager` pick these by position, so a change here means finding them again.
 #[derive(Arbitrary, Clone, Copy)]
 enum Action {
     Create(Block),
