@@ -21,6 +21,8 @@ const PLAN_WORK_PER_TOUCH: usize = 8;
 const QUIET_PLAN_FACTOR: u64 = 4;
 /// It is renewed after this many operations, or a quarter of a longer period, in any case.
 const PLAN_OPERATIONS: u64 = 1024;
+/// A job of very many pages and blocks waits longer, so that each operation pays for at most this many.
+const PLAN_WORK_PER_OPERATION: u64 = 16;
 /// A page that is idle for no more operations than this is in continuous use.
 const PAUSE: u64 = 8;
 /// The reserve's share of the frames.
@@ -210,9 +212,13 @@ impl Pager {
 
     pub(super) fn refresh_plan(&mut self) {
         let plan = &self.plan;
+        let size = (self.pages.len() + plan.outlook.blocks.len()) as u64;
+        let longest = PLAN_OPERATIONS
+            .max(plan.period() / 4)
+            .max(size / PLAN_WORK_PER_OPERATION);
         if !plan.valid
             || (plan.touched > plan.lasts_for && plan.woken > self.frames / 16)
-            || self.clock - plan.made_at > PLAN_OPERATIONS.max(plan.period() / 4)
+            || self.clock - plan.made_at > longest
         {
             self.make_plan();
         }
