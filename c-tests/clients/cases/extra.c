@@ -181,7 +181,8 @@ static void *allocate_and_fill(void *shared) {
     return NULL;
 }
 
-/* glibc gives the second thread the first one's `pthread_t`, but its default stream is another. */
+/* glibc gives the second thread the first one's `pthread_t`, but its default stream is another.
+ * Without ulms, driver 580 does not finish this case within `run-on-gpu`'s 20 s. */
 CASE(extra, threads_one_after_another, "extra") {
     pthread_t thread;
     REQUIRE(!pthread_create(&thread, NULL, fill_and_free, gpu) && !pthread_join(thread, NULL));
