@@ -345,11 +345,17 @@ fn take(hints: &Hints, guard: &Guard) -> usize {
 
 #[test]
 fn an_activation_reaches_exactly_one_kernel() {
-    explore(3, || {
-        let hints = Rc::new(Hints::default());
-        let ((), first) = race(&hints, |hints, guard| hints.activate(16..20, guard), take);
-        assert_eq!(first + take(&hints, &pin()), 1);
-    });
+    for has_entry in [false, true] {
+        explore(3, move || {
+            let (hints, guard) = (Rc::new(Hints::default()), &pin());
+            if has_entry {
+                hints.created(16..20, guard);
+                take(&hints, guard);
+            }
+            let ((), first) = race(&hints, |hints, guard| hints.activate(16..20, guard), take);
+            assert_eq!(first + take(&hints, guard), 1);
+        });
+    }
 }
 
 #[test]

@@ -12,7 +12,8 @@ const LONGEST: usize = 1024;
 
 struct Item {
     block: Range<u64>,
-    next: *mut Item,
+    /// Relaxed: `top` publishes it. It is atomic only so that loom checks that.
+    next: AtomicPtr<Item>,
 }
 
 /// A stack that is only ever emptied whole, so no thread reads an item that another may free.
@@ -50,12 +51,12 @@ impl News {
             return self.has_overflowed.store(true, SeqCst);
         }
         self.length.fetch_add(1, Relaxed);
-        let next = null_mut();
+        let next = AtomicPtr::new(null_mut());
         let item = Box::into_raw(Box::new(Item { block, next }));
         // Release: publishes the item and the block's mark to `collect`.
         let _ = self.top.fetch_update(Release, Relaxed, |top| {
             // SAFETY: the item is ours until the exchange succeeds.
-            unsafe { (*item).next = top };
+            unsafe { &(*item).next }.store(top, Relaxed);
             Some(item)
         });
     }
@@ -68,7 +69,7 @@ impl News {
         while !next.is_null() {
             // SAFETY: each item is a leaked box, and the swap made the whole list ours.
             let item = unsafe { Box::from_raw(next) };
-            next = item.next;
+            next = item.next.load(Relaxed);
             blocks.push(item.block);
         }
         self.length.fetch_sub(blocks.len(), Relaxed);

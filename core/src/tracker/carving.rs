@@ -39,6 +39,8 @@ impl Tracker {
         };
         carving.create(range);
         // Release: see above.
+        // Unmodelled: the fence in `insert` has released all but the clean-up after a race, which
+        // removes only blocks that lie over a live tensor.
         self.carvings.fetch_sub(1, Release);
     }
 }
