@@ -14,7 +14,7 @@ typedef struct { unsigned x, y, z, w; } uint4;
 typedef struct { unsigned arrived, round; } Barrier;
 enum { THREADS = 128, STACK_BYTES = 1 << 16 };
 
-static struct { unsigned x; } threadIdx, blockIdx, gridDim, blockDim = {THREADS};
+static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, threads[THREADS];
 static Barrier block_barrier, warp_barriers[THREADS / 32];
 
