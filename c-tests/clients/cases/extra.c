@@ -1,20 +1,12 @@
 /* The driver's less common corners. On the simulated driver these run with libraries/extras.c. */
 #include "client.h"
 #include "extras.h"
+#include "table_case.h"
 
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <time.h>
-
-static Tensor target, source;
-static Operands entry;
-
-static void begin(void) {
-    target = filled(PIECE);
-    source = filled(PIECE);
-    entry = operands(target, source, target);
-}
 
 /* The kernel's first launches find nothing in its table, so it is not suspected of needing one. */
 static void look_harmless(CUdeviceptr table) {

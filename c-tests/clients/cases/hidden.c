@@ -3,15 +3,7 @@
  * Each case builds its table while everything fits, and uses it after its targets have been pushed
  * out, both in a quiet moment and while another stream keeps pages moving. */
 #include "client.h"
-
-static Tensor target, source;
-static Operands entry;
-
-static void begin(void) {
-    target = filled(PIECE);
-    source = filled(PIECE);
-    entry = operands(target, source, target);
-}
+#include "table_case.h"
 
 static void use(CUfunction function, void **parameters) {
     for (int round = 0; round < 3; round++) {

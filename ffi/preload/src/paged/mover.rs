@@ -177,7 +177,6 @@ impl Mover {
             _ if outcome.is_err() => self.end(job, outcome),
             Step::Copy(Direction::In) => self.copy(job, Direction::In),
             Step::Copy(Direction::Out) => self.evictions.push_back(job),
-
             Step::Run(kernel) => self.launch(job, kernel),
             Step::Conclude if job.kind() == MoveKind::Evict => self.copied.push(job),
             Step::Conclude => self.end(job, outcome),
