@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 @dataclass
 class Case:
     module: str  # In cases/.
-    function: str  # For the nvcc program, its argument.
+    function: str  # For an nvcc program, its argument.
     env: dict[str, str] = field(default_factory=dict)
     options: tuple[str, ...] = ()  # For `ulms run`.
     ranks: int = 0  # Started by torchrun, unless 0.
@@ -15,8 +15,14 @@ class Case:
     needs_cuda: bool = False  # A dry run skips it.
 
 
-NVCC_PROGRAM = "pointer_tables"
+NVCC_PROGRAMS = ["pointer_tables", "pointer_kinds", "heap_objects"]
 TABLE_KINDS = ["uploaded", "written", "pinned", "constant", "variable", "texture"]
+POINTER_KINDS = [
+    *("one-based", "two-dimensional", "end", "offset", "offset-table", "gemm", "gemm-lt"),
+    *("packed", "packed-table", "tagged", "tagged-table", "late-writer", "late-pinned"),
+    *("carved", "reduction", "updated-node", "unseen-write"),
+]
+KERNELS = ["one_based", "at_the_end", "offsets", "offset_table", "constant", "numba_capture"]
 MODELS = ["gpt2", "llama", "resnet"]
 
 # Autotuning picks kernels by their timing, and different kernels round differently.
@@ -56,5 +62,11 @@ CASES = {
     "streams": Case("operations", "streams", needs_cuda=True),
     "graphs": Case("operations", "graphs", needs_cuda=True),
     "large-graph": Case("operations", "large_graph", needs_cuda=True),
-    **{f"nvcc-{kind}": Case(NVCC_PROGRAM, kind, needs_cuda=True) for kind in TABLE_KINDS},
+    **{f"kernel-{kind}": Case("kernels", kind, needs_cuda=True) for kind in KERNELS},
+    **{f"nvcc-{kind}": Case("pointer_tables", kind, needs_cuda=True) for kind in TABLE_KINDS},
+    **{f"nvcc-{kind}": Case("pointer_kinds", kind, needs_cuda=True) for kind in POINTER_KINDS},
+    "nvcc-heap": Case("heap_objects", "", needs_cuda=True),
+    "nvcc-flipped": Case(
+        "pointer_kinds", "flipped", options=("--map-all-for", "flipped"), needs_cuda=True
+    ),
 }

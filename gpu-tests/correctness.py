@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from fnmatch import fnmatch
@@ -19,7 +20,7 @@ from statistics import median
 from typing import Any
 
 from card import Card
-from catalog import CASES, MODELS, NVCC_PROGRAM, Case
+from catalog import CASES, MODELS, NVCC_PROGRAMS, Case
 from child import GIB, HERE, MIB, Child, Outcome, python
 
 BUDGET = 512 * MIB
@@ -63,20 +64,24 @@ def describe(outcome: Outcome) -> str:
 
 class Suite:
     def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
-        self.arguments, self.program = arguments, folder / NVCC_PROGRAM
+        self.arguments, self.folder, self.compiling = arguments, folder, threading.Lock()
         self.unlimited = [arguments.ulms, "run"]
         self.limited = [*self.unlimited, "--gpu-memory", str(BUDGET)]
         saved = arguments.native_results
         self.native: dict[str, Any] = json.loads(saved.read_text()) if saved.exists() else {}
 
-    def compile(self) -> None:
-        source = HERE / "cases" / f"{NVCC_PROGRAM}.cu"
+    def compiled(self, name: str) -> str:
+        program, source = self.folder / name, HERE / "cases" / f"{name}.cu"
         nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-        subprocess.run([nvcc, "-arch=native", "-o", self.program, source], check=True, timeout=120)
+        command = [nvcc, "-arch=native", "-o", program, source, "-lcublas", "-lcublasLt", "-lcuda"]
+        with self.compiling:
+            if not program.exists():
+                subprocess.run(command, check=True, timeout=120)
+        return str(program)
 
     def command(self, case: Case) -> list[str]:
-        if case.module == NVCC_PROGRAM:
-            return [str(self.program), case.function]
+        if case.module in NVCC_PROGRAMS:
+            return [self.compiled(case.module), case.function]
         launcher = []
         if case.ranks:
             launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={case.ranks}"]
@@ -105,7 +110,26 @@ class Suite:
             native = beside.submit(self.natively, name)
             paged = self.run(CASES[name], self.limited)
         compare(native.result(), paged.result)
-        return describe(paged) + (f"; status {paged.status} both ways" if paged.status else "")
+        note = f"status {paged.status} both ways" if paged.status else paged.result.get("note")
+        return describe(paged) + (f"; {note}" if note else "")
+
+    def explained(self) -> str:
+        """The case that `--map-all-for` cures, without it."""
+        child = Child(self.command(CASES["nvcc-flipped"]), self.limited)
+        outcome = child.finish(self.arguments.timeout)
+        wanted = ["cudaErrorIllegalAddress", "may be the cause", "mix_flipped", "ULMS_MAP_ALL_FOR"]
+        require(all(text in outcome.stderr for text in wanted), outcome.failure())
+        return "an illegal address, with the kernel's name and the setting"
+
+    def graph_rounds(self) -> str:
+        run = partial(self.run, Case("long", "graph_rounds"))
+        with ThreadPoolExecutor(2) as both:
+            native, paged = (outcome.result for outcome in both.map(run, [[], self.limited]))
+        compare(native, paged)
+        native_growth, growth = (it["resident"][-1] - it["resident"][1] for it in (native, paged))
+        text = f"resident memory grew {growth // MIB} MiB, and natively {native_growth // MIB}"
+        require(growth <= native_growth + ALLOWED_GROWTH, text)
+        return text
 
     def within_budget(self, name: str) -> str:
         """The context is what the native run used beyond PyTorch's own allocations."""
@@ -150,11 +174,13 @@ class Suite:
         return f"{describe(paged)}; {text}"
 
 
-# These measure the whole card, so they run one at a time, and only when named.
+# These measure the whole card or break their context, so they run one at a time, and only when named.
 SERIAL: dict[str, Callable[[Suite], str]] = {
     **{f"budget-{model}": partial(Suite.within_budget, name=model) for model in MODELS},
     "whole-card": Suite.whole_card,
     "soak": Suite.soak,
+    "graph-rounds": Suite.graph_rounds,
+    "explained": Suite.explained,
 }
 
 
@@ -172,7 +198,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     parser.add_argument("ulms", type=os.path.abspath, help="the path of the ulms command")
     parser.add_argument("names", nargs="*", default=list(CASES), help="cases, or patterns of them")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases run at once")
+    parser.add_argument("--jobs", type=int, default=6, help="cases run at once")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each process")
     parser.add_argument("--tail", type=int, default=8, help="lines shown of a failure")
     parser.add_argument("--soak-seconds", type=float, default=300)
@@ -199,8 +225,6 @@ def main() -> bool:
         suite = Suite(arguments, Path(folder))
         running = []
         for name in names:
-            if CASES[name].module == NVCC_PROGRAM and not suite.program.exists():
-                suite.compile()
             running.append(pool.submit(passes, name, partial(suite.same_result, name)))
         passed = [future.result() for future in as_completed(running)]
         arguments.native_results.write_text(json.dumps(suite.native))

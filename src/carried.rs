@@ -30,8 +30,6 @@ pub const SIMULATED_DRIVER: &str = "simulated";
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 const STICKY: u32 = 0o1000;
 const ROOT: u32 = 0;
-/// The owner of the system's folders, as seen from a rootless container.
-const UNMAPPED_USER: u32 = 65534;
 
 /// Writes out whatever is missing, and returns the absolute path of the file or folder `name`.
 pub fn path(name: &str) -> Result<PathBuf> {
@@ -97,12 +95,16 @@ fn private_folder(base: &Path) -> Result<PathBuf> {
         !statvfs(&base)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
         "it is mounted noexec"
     );
-    let trusted = [user, ROOT, UNMAPPED_USER, fs::metadata("/")?.uid()];
+    let trusted = [user, ROOT, fs::metadata("/")?.uid()];
+    let own_users = fs::read_to_string("/proc/self/uid_map").ok();
+    let is_trusted = |owner| {
+        trusted.contains(&owner) || own_users.as_ref().is_some_and(|it| is_outsider(owner, it))
+    };
     for ancestor in base.ancestors() {
         let found = fs::metadata(ancestor)?;
         let is_closed = found.mode() & WRITABLE_BY_OTHERS == 0 || found.mode() & STICKY != 0;
         ensure!(
-            is_closed && trusted.contains(&found.uid()),
+            is_closed && is_trusted(found.uid()),
             "others can write to {}",
             ancestor.display()
         );
@@ -113,6 +115,15 @@ fn private_folder(base: &Path) -> Result<PathBuf> {
     let private = found.is_dir() && found.uid() == user && found.mode() & WRITABLE_BY_OTHERS == 0;
     ensure!(private, "{} is not private", folder.display());
     Ok(folder)
+}
+
+/// In a rootless container the system's folders show an owner that no user in it can become.
+/// Each line of `uid_map` has a first user, that user outside, and a count.
+fn is_outsider(owner: u32, uid_map: &str) -> bool {
+    uid_map.lines().all(|line| {
+        let numbers = Vec::from_iter(line.split_whitespace().map(str::parse::<u64>));
+        matches!(numbers[..], [Ok(first), _, Ok(count)] if !(first..first + count).contains(&owner.into()))
+    })
 }
 
 fn make_folder(path: &Path) -> std::io::Result<()> {
@@ -138,5 +149,17 @@ fn write_once(path: &Path, bytes: &[u8]) -> Result<()> {
             Err(failure.error.into())
         }
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_outsider;
+
+    #[test]
+    fn nobody_is_trusted_only_where_no_user_can_be_nobody() {
+        assert!(is_outsider(65534, "         0       1000          1\n"));
+        assert!(!is_outsider(65534, "0 0 4294967295\n"));
+        assert!(!is_outsider(65534, "0 1000 1\n1 100000 65536\n"));
     }
 }

@@ -10,7 +10,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueHint;
-use ulms_settings::{Amount, Engine, Settings, anchor_path, expand_path, variable};
+use ulms_settings::{Amount, Engine, KernelNames, Settings, anchor_path, expand_path, variable};
 
 use crate::carried;
 use crate::files::check_writable;
@@ -51,6 +51,9 @@ pub struct Arguments {
     /// How memory is made to stretch [default: paged]
     #[arg(long, value_name = "paged|unified")]
     engine: Option<Engine>,
+    /// Run these kernels with all memory mapped, which is slow but follows any pointer
+    #[arg(long, value_name = "NAME,...|all")]
+    map_all_for: Option<KernelNames>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -73,6 +76,10 @@ impl Arguments {
             (
                 variable::ENGINE,
                 self.engine.map(|engine| engine.to_string().into()),
+            ),
+            (
+                variable::MAP_ALL_FOR,
+                (self.map_all_for.as_ref()).map(|names| names.to_string().into()),
             ),
         ]
         .into_iter()

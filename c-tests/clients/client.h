@@ -109,6 +109,9 @@ void expect_fill(Tensor target, uint32_t seed);
 void expect_mix(Tensor target, Tensor first, Tensor second);
 void fill(Tensor target, CUstream stream);
 void mix(Tensor target, Tensor first, Tensor second, CUstream stream);
+/* The same two, through pointers that nothing can see. */
+void fill_unseen(Tensor target, CUstream stream);
+void mix_unseen(Tensor target, Tensor first, Tensor second, CUstream stream);
 /* Compares every word, after the work in `stream` and no other. */
 #define VERIFY(tensor, stream) verify(tensor, stream, __FILE__, __LINE__)
 void verify(Tensor tensor, CUstream stream, const char *file, int line);

@@ -223,6 +223,7 @@ CUresult cuMemsetD2D8Async(CUdeviceptr, size_t, unsigned char, size_t, size_t, C
 CUresult cuMemsetD2D16Async(CUdeviceptr, size_t, unsigned short, size_t, size_t, CUstream);
 CUresult cuMemsetD2D32Async(CUdeviceptr, size_t, unsigned, size_t, size_t, CUstream);
 
+CUresult cuStreamBatchMemOp_v2(CUstream, unsigned, void *, unsigned);
 CUresult cuGraphCreate(CUgraph *, unsigned);
 CUresult cuGraphDestroy(CUgraph);
 CUresult cuGraphAddKernelNode_v2(CUgraphNode *, CUgraph, const CUgraphNode *, size_t, const CUDA_KERNEL_NODE_PARAMS *);

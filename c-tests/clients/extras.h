@@ -23,6 +23,8 @@ EXTRA cuWaitExternalSemaphoresAsync(void *const *, const void *, unsigned, CUstr
 /* What happens with no driver call for ulms to see. These have no twin on a real driver. */
 EXTRA store_in_managed_variable(CUdeviceptr variable, const void *bytes, size_t size);
 EXTRA launch_from_the_device(CUgraphExec, CUstream);
+EXTRA make_updatable(CUgraphNode);
+EXTRA update_from_the_device(CUgraphExec, CUgraphNode, const CUDA_KERNEL_NODE_PARAMS *);
 EXTRA raise_in_next_create(int signal);
 /* The one variable that counts as managed. */
 EXTRA make_managed(CUmodule, const char *name);

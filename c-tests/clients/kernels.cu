@@ -79,6 +79,67 @@ KERNEL write_variable(u32 *target, const u32 *first, const u32 *second, u64 coun
     EACH(i, 1) device_operands = {target, first, second, count};
 }
 
+// These count in rows of 1024 words, so that no argument happens to be an offset.
+#define ROW 1024
+
+// Two-dimensional arrays that are indexed from 1, as translated Fortran has them.
+KERNEL mix_one_based(u32 *target, const u32 *first, const u32 *second, u64 rows) {
+    mix_operands({target + ROW + 1, first + ROW + 1, second + ROW + 1, rows * ROW});
+}
+
+KERNEL mix_before_ends(u32 *target, const u32 *first, const u32 *second, u64 rows) {
+    u64 count = rows * ROW;
+    mix_operands({target - count, first - count, second - count, count});
+}
+
+KERNEL mix_at_offsets(u32 *base, long long target, int first, u64 rows) {
+    mix_operands({base + target, base + first, base + target, rows * ROW});
+}
+
+KERNEL mix_offset_table(u32 *base, const long long *offsets, u64 rows) {
+    mix_operands({base + offsets[0], base + offsets[1], base + offsets[2], rows * ROW});
+}
+
+#pragma pack(push, 1)
+struct Unaligned {
+    char tag[3];
+    Operands operands;
+};
+#pragma pack(pop)
+
+KERNEL mix_unaligned(Unaligned it) { mix_operands(it.operands); }
+
+KERNEL mix_unaligned_table(const Unaligned *it) { mix_operands(it->operands); }
+
+static __device__ u32 *untagged(const u32 *pointer) { return (u32 *)((u64)pointer & 0xfffffffffffc); }
+
+static __device__ void mix_untagged(Operands it) {
+    mix_operands({untagged(it.target), untagged(it.first), untagged(it.second), it.count});
+}
+
+KERNEL mix_tagged(Operands it) { mix_untagged(it); }
+
+KERNEL mix_tagged_table(const Operands *table) { mix_untagged(*table); }
+
+// A case puts an address in the place of this number, in a copy of the text.
+KERNEL mix_compiled_in(u64 rows) {
+    u32 *it;
+    asm volatile("mov.u64 %0, 111111111111111;" : "=l"(it));
+    mix_operands({it, it, it, rows * ROW});
+}
+
+KERNEL write_table_if(Operands *table, Operands it, u32 is_time) {
+    EACH(i, is_time) *table = it;
+}
+
+// Nothing can see through these two, whose pointers have every bit flipped.
+KERNEL mix_unseen(u64 target, u64 first, u64 second, u64 count) {
+    mix_operands({(u32 *)~target, (u32 *)~first, (u32 *)~second, count});
+}
+
+KERNEL fill_unseen(u64 target, u64 count, u32 seed) { EACH(i, count) ((u32 *)~target)[i] = (u32)i * 2654435761u + seed; }
+KERNEL fill_unseen_sparse(u64 target, u64 count, u32 seed) { EACH(i, count) ((u32 *)~target)[i] = i % 2 ? 0 : (u32)i * 2654435761u + seed; }
+
 // Reads a byte from every 4 KiB of each range.
 KERNEL touch(const __grid_constant__ Ranges ranges) {
 #pragma unroll 1

@@ -50,11 +50,21 @@ void expect_mix(Tensor target, Tensor first, Tensor second) {
         target.expected[i] = (first.expected[i] << 5 | first.expected[i] >> 27) * 3 + second.expected[i];
 }
 
-void fill(Tensor target, CUstream stream) {
+static void fill_with(const char *name, uint64_t pointer, Tensor target, CUstream stream) {
     static atomic_uint fills;
     uint32_t seed = ++fills * 7919;
-    LAUNCH(kernel("fill"), stream, &target.address, &target.count, &seed);
+    LAUNCH(kernel(name), stream, &pointer, &target.count, &seed);
     expect_fill(target, seed);
+}
+
+void fill(Tensor target, CUstream stream) { fill_with("fill", target.address, target, stream); }
+
+void fill_unseen(Tensor target, CUstream stream) { fill_with("fill_unseen", ~target.address, target, stream); }
+
+void mix_unseen(Tensor target, Tensor first, Tensor second, CUstream stream) {
+    uint64_t flipped[] = {~target.address, ~first.address, ~second.address};
+    LAUNCH(kernel("mix_unseen"), stream, &flipped[0], &flipped[1], &flipped[2], &target.count);
+    expect_mix(target, first, second);
 }
 
 void launch_mix(Operands *it, CUstream stream) {

@@ -89,7 +89,7 @@ fn a_panic_inside_a_hook_becomes_that_calls_error() {
         .link(&blas(12))
         .build();
     let run = Run::new(&program, &names)
-        .env("ULMS_DEBUG_PANIC", "1")
+        .env("ULMS_DEBUG_PANIC", "exports")
         .preloaded()
         .succeed();
     // What the simulated driver and the stand-in for cuBLAS lack is not found.

@@ -16,4 +16,19 @@ int cublasGemmStridedBatchedEx(Multiply *handle, int transa, int transb, int m, 
     return compute_type == LAST_BUT_ONE && algorithm == LAST ? BLAS_VERSION : -1;
 }
 
+int cublasLtMatrixLayoutGetAttribute(const Layout *layout, int attribute, void *output, size_t bytes, size_t *written) {
+    enum { TYPE = 0, BATCH_COUNT = 5, STRIDED_BATCH_OFFSET = 6, INVALID_VALUE = 7 };
+    if (bytes != (attribute == STRIDED_BATCH_OFFSET ? 8 : 4)) return INVALID_VALUE;
+    if (attribute == STRIDED_BATCH_OFFSET) *(long long *)output = layout->stride;
+    else *(int *)output = attribute == TYPE ? layout->type : attribute == BATCH_COUNT ? layout->batch : 0;
+    return *written = bytes, 0;
+}
+
+int cublasLtMatmul(Multiply *handle, void *operation, const void *alpha, const void *a, Layout *a_layout, const void *b,
+                   Layout *b_layout, const void *beta, const void *c, Layout *c_layout, void *d, Layout *d_layout,
+                   const void *algorithm, void *workspace, size_t workspace_bytes, void *stream) {
+    handle(a, b, d);
+    return BLAS_VERSION;
+}
+
 int cudnnCreate(void **handle) { return BLAS_VERSION; }

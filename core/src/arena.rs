@@ -21,6 +21,11 @@ pub fn is_decoy(address: u64, bytes: u64) -> bool {
     address % DECOY_PERIOD < DECOY_BYTES && bytes <= DECOY_PERIOD / 2
 }
 
+/// Whether a word is more likely stale than a pointer to just before the allocation after a decoy.
+pub fn is_likely_decoy(address: u64) -> bool {
+    address % DECOY_PERIOD < DECOY_BYTES - DECOY_BYTES / 8
+}
+
 /// The first address from `start` on where `length` bytes, and their end, meet no decoy.
 fn clear_of_decoys(start: u64, length: u64) -> u64 {
     let period = start.saturating_add(length) / DECOY_PERIOD * DECOY_PERIOD;

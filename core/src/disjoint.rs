@@ -20,3 +20,8 @@ pub fn at<V>(map: &BTreeMap<u64, V>, address: u64, end_of: fn(&V) -> u64) -> Opt
     let (_, value) = map.range(..=address).next_back()?;
     (address < end_of(value)).then_some(value)
 }
+
+/// What two ranges that overlap have in common.
+pub fn intersection(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
+    one.start.max(other.start)..one.end.min(other.end)
+}

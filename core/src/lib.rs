@@ -16,6 +16,7 @@ pub mod gate;
 pub mod hints;
 pub mod packing;
 pub mod prefetch;
+pub mod reach;
 pub mod small_list;
 pub mod tables;
 pub mod tracker;

@@ -18,6 +18,10 @@ pub fn check(input: &[u8]) {
         let offset = usize::from(u16::from_le_bytes([low, high])) % image.len();
         image[offset] = byte;
     }
+    if let Ok(code) = ulms_images::code_for(&image, (*architecture).into()) {
+        let _ = ulms_images::uses_heap(&code);
+        assert_ne!(ulms_images::has_address(&code, |_| false), Ok(true));
+    }
     if let Ok(names) = ulms_images::variable_names(&image, (*architecture).into()) {
         assert!(names.is_sorted_by(|left, right| left < right));
     }

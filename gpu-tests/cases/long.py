@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint_sequential
 
 import jobs
 from card import Card
-from cases.common import Result, digest
+from cases.common import Ballast, Result, digest
 from child import GIB
 from jobs import DEVICE
 
@@ -37,11 +37,39 @@ def whole_card() -> Result:
     return {"tensor_peak": torch.cuda.max_memory_allocated()}
 
 
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def memory_in_use() -> dict[str, int]:
     listing = subprocess.check_output([os.environ["SOAK_ULMS"], "top", "--json"])
     (job,) = (job for job in json.loads(listing) if job["pid"] == os.getpid())
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return {"card": Card().memory()[1], "pinned": job["host_bytes"], "resident": resident}
+    return {"card": Card().memory()[1], "pinned": job["host_bytes"], "resident": resident_bytes()}
+
+
+def graph_rounds() -> Result:
+    """Makes and destroys graphs, events and pointer tables, and notes the resident memory."""
+    ballast, side = Ballast(), torch.cuda.Stream()
+    x = torch.randn(256, 256, device=DEVICE)
+    systems = torch.randn(64, 16, 16, device=DEVICE) + 8 * torch.eye(16, device=DEVICE)
+    resident = []
+    with torch.cuda.stream(side):
+        for number in range(9300):
+            x = (x @ x).tanh()
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin()
+            y = (x @ x).sin()
+            graph.capture_end()
+            graph.replay()
+            x = y + torch.linalg.lu_factor_ex(systems).LU.mean()
+            side.record_event().synchronize()
+            del graph, y
+            torch.cuda.empty_cache()
+            if number % 8 == 0:
+                ballast.tensors[number // 8 % len(ballast.tensors)].add_(1)
+            if number % 930 == 929:
+                resident.append(resident_bytes())
+        return {**digest([x, *ballast.sums()]), "resident": resident}
 
 
 def soak() -> Result:

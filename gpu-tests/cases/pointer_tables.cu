@@ -1,27 +1,10 @@
 // A plain CUDA program whose kernels reach memory that their arguments do not show.
 // Usage: pointer_tables KIND. Each table is built at the start, long before its first use.
-#include <cstdio>
-#include <cstdlib>
-#include <string>
-
-#define CHECK(call)                                                  \
-  do {                                                               \
-    if (cudaError_t status = (call)) {                               \
-      fprintf(stderr, "%s: %s\n", #call, cudaGetErrorName(status));  \
-      exit(1);                                                       \
-    }                                                                \
-  } while (0)
-
-constexpr int BUFFERS = 40, WORDS = 8 << 20, THREADS = 256, BLOCKS = WORDS / THREADS;
+#include "buffers.cuh"
 
 __constant__ unsigned *constant_table[BUFFERS];
 __device__ unsigned *device_table[BUFFERS];
 
-__device__ unsigned word() { return blockIdx.x * blockDim.x + threadIdx.x; }
-__device__ void mix(unsigned *to, const unsigned *from) { to[word()] = to[word()] * 3 + from[word()]; }
-
-__global__ void fill(unsigned *buffer, unsigned seed) { buffer[word()] = word() * 2654435761u + seed; }
-__global__ void churn(unsigned *buffer) { buffer[word()] += buffer[word()] >> 7; }
 __global__ void write_table(unsigned **table, int slot, unsigned *buffer) { table[slot] = buffer; }
 __global__ void write_variable(int slot, unsigned *buffer) { device_table[slot] = buffer; }
 __global__ void mix_table(unsigned **table, int to, int from) { mix(table[to], table[from]); }
@@ -30,12 +13,6 @@ __global__ void mix_variable(int to, int from) { mix(device_table[to], device_ta
 
 __global__ void mix_texture(unsigned *to, cudaTextureObject_t from) {
   to[word()] = to[word()] * 3 + tex1Dfetch<unsigned>(from, word());
-}
-
-__global__ void add_up(const unsigned *buffer, unsigned long long *total) {
-  unsigned long long sum = 0;
-  for (int i = word(); i < WORDS; i += gridDim.x * blockDim.x) sum += buffer[i] * (i + 1ull);
-  atomicAdd(total, sum);
 }
 
 static cudaTextureObject_t texture_of(unsigned *buffer) {
@@ -66,24 +43,10 @@ int main(int, char **argv) {
   if (kind == "uploaded") CHECK(cudaMemcpy(table, buffers, sizeof buffers, cudaMemcpyHostToDevice));
   if (kind == "constant") CHECK(cudaMemcpyToSymbol(constant_table, buffers, sizeof buffers));
 
-  for (int round = 0; round < 5; round++) {
-    for (int i = 0; i < BUFFERS; i++) {
-      churn<<<BLOCKS, THREADS>>>(buffers[i]);
-      if (round == 0 || i % 5) continue;
-      // Far from the buffer just used, and different in each round.
-      int to = (i + 11 + round * 5) % BUFFERS, from = (i + 20) % BUFFERS;
-      if (kind == "constant") mix_constant<<<BLOCKS, THREADS>>>(to, from);
-      else if (kind == "variable") mix_variable<<<BLOCKS, THREADS>>>(to, from);
-      else if (kind == "texture") mix_texture<<<BLOCKS, THREADS>>>(buffers[to], textures[from]);
-      else mix_table<<<BLOCKS, THREADS>>>(table, to, from);
-    }
-  }
-
-  unsigned long long *total, result;
-  CHECK(cudaMalloc(&total, sizeof result));
-  CHECK(cudaMemset(total, 0, sizeof result));
-  for (unsigned *buffer : buffers) add_up<<<256, THREADS>>>(buffer, total);
-  CHECK(cudaGetLastError());
-  CHECK(cudaMemcpy(&result, total, sizeof result, cudaMemcpyDeviceToHost));
-  printf("RESULT {\"digest\": \"%llx\"}\n", result);
+  run_rounds(buffers, [&](int to, int from) {
+    if (kind == "constant") mix_constant<<<BLOCKS, THREADS>>>(to, from);
+    else if (kind == "variable") mix_variable<<<BLOCKS, THREADS>>>(to, from);
+    else if (kind == "texture") mix_texture<<<BLOCKS, THREADS>>>(buffers[to], textures[from]);
+    else mix_table<<<BLOCKS, THREADS>>>(table, to, from);
+  });
 }

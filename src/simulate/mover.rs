@@ -45,11 +45,12 @@ pub struct Mover {
     pub kernel_time: f64,
     page_bytes: u64,
     phase: Phase,
-    discards: Vec<Move>,
-    /// Fetches come first.
-    grants: VecDeque<Move>,
+    /// Moves that have yet to unmap their page or start their copy.
+    unstarted: Vec<Move>,
+    /// Pages to be mapped, and whether that completes their move.
+    grants: VecDeque<(u64, bool)>,
     evictions: VecDeque<Move>,
-    ended: Vec<u64>,
+    ended: Vec<(u64, bool)>,
 }
 
 impl Mover {
@@ -64,7 +65,7 @@ impl Mover {
             kernel_time: 0.0,
             page_bytes,
             phase: Phase::EndCopies,
-            discards: Vec::new(),
+            unstarted: Vec::new(),
             grants: VecDeque::new(),
             evictions: VecDeque::new(),
             ended: Vec::new(),
@@ -73,9 +74,13 @@ impl Mover {
 
     /// Does one part of a turn, starting at `self.time`. Returns whether more can follow at once.
     pub fn step(&mut self, pager: &mut Pager, observe: Observer<'_>) -> bool {
-        self.ended
-            .drain(..)
-            .for_each(|page| pager.finish_move(page, true));
+        for (page, has_moved) in self.ended.drain(..) {
+            if has_moved && pager.is_recalled(page) {
+                self.grants.push_back((page, false));
+            } else {
+                pager.finish_move(page, has_moved);
+            }
+        }
         self.link.advance(self.time);
         match self.phase {
             Phase::EndCopies => {
@@ -83,12 +88,12 @@ impl Mover {
                     self.evict();
                 }
                 self.end_copies(observe);
-                self.discard();
+                self.start();
                 self.phase = Phase::Discard;
             }
             Phase::Discard => {
                 self.take_orders(pager);
-                self.discard();
+                self.start();
                 self.phase = Phase::Grant;
             }
             Phase::Grant => {
@@ -97,7 +102,7 @@ impl Mover {
                 self.evict();
                 self.phase = Phase::EndCopies;
                 return !(self.ended.is_empty()
-                    && self.discards.is_empty()
+                    && self.unstarted.is_empty()
                     && self.grants.is_empty()
                     && self.link.ended.is_empty());
             }
@@ -108,15 +113,12 @@ impl Mover {
     fn take_orders(&mut self, pager: &mut Pager) {
         while let Some(order) = pager.next_move() {
             match order.kind {
-                MoveKind::Discard => self.discards.push(order),
-                MoveKind::Evict => self.evictions.push_back(order),
-                MoveKind::Back | MoveKind::MapHost => self.grants.push_back(order),
-                MoveKind::Fetch => {
-                    let index = self
-                        .grants
-                        .partition_point(|other| other.kind == MoveKind::Fetch);
-                    self.grants.insert(index, order);
+                MoveKind::Back | MoveKind::MapHost => {
+                    self.host_mapped
+                        .extend((order.kind == MoveKind::MapHost).then_some(order.page));
+                    self.grants.push_back((order.page, true));
                 }
+                _ => self.unstarted.push(order),
             }
         }
         let work = pager.take_planning_work();
@@ -135,37 +137,33 @@ impl Mover {
                 end,
                 bytes: copy.bytes,
             });
-            if copy.direction == Direction::Out {
-                self.time += UNMAP;
+            match copy.direction {
+                Direction::In => self.grants.push_back((copy.page, true)),
+                Direction::Out => self.ended.push((copy.page, true)),
             }
-            self.ended.push(copy.page);
         }
     }
 
-    fn discard(&mut self) {
-        for order in std::mem::take(&mut self.discards) {
-            self.host_mapped.remove(&order.page);
-            self.time += UNMAP;
-            self.ended.push(order.page);
+    fn start(&mut self) {
+        for order in std::mem::take(&mut self.unstarted) {
+            if self.host_mapped.remove(&order.page) || order.kind != MoveKind::Fetch {
+                self.time += UNMAP;
+            }
+            match order.kind {
+                MoveKind::Fetch => self.copy(order, Direction::In),
+                MoveKind::Evict => self.evictions.push_back(order),
+                _ => self.ended.push((order.page, true)),
+            }
         }
     }
 
     fn grant(&mut self) {
         for _ in 0..GRANTS_IN_A_BATCH {
-            let Some(order) = self.grants.pop_front() else {
+            let Some(grant) = self.grants.pop_front() else {
                 return;
             };
-            if self.host_mapped.remove(&order.page) {
-                self.time += UNMAP;
-            }
             self.time = self.link.drain(self.time, Direction::Out) + GRANT;
-            if order.kind == MoveKind::Fetch {
-                self.copy(order, Direction::In);
-            } else {
-                self.host_mapped
-                    .extend((order.kind == MoveKind::MapHost).then_some(order.page));
-                self.ended.push(order.page);
-            }
+            self.ended.push(grant);
         }
     }
 

@@ -41,6 +41,17 @@ CASE(driver, unmapped, "special") { unmap_under_a_kernel(false, false); }
 CASE(driver, no_access, "special") { unmap_under_a_kernel(true, false); }
 CASE(driver, remapped, "special") { unmap_under_a_kernel(true, true); }
 
+/* As a pager would that copied a page out before it unmapped it. */
+CASE(driver, moved_while_mapped, "special") {
+    Tensor it = mapped();
+    CUmemAllocationProp on_host = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, 0}};
+    CUdeviceptr slot = reserve(PIECE);
+    map_new(slot, PIECE, on_host);
+    fill(it, gpu->stream);
+    CHECK(cuMemcpyDtoDAsync_v2(slot, it.address, PIECE, gpu->stream));
+    expect_illegal_access();
+}
+
 CASE(driver, not_a_peer, "special") {
     Tensor far = mapped();
     enter_device(1);

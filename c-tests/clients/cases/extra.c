@@ -115,6 +115,27 @@ CASE(extra, graph_launched_by_a_kernel, "extra special") {
     CHECK(cuGraphDestroy(graph));
 }
 
+CASE(extra, graph_node_updated_by_a_kernel, "extra special") {
+    CUgraph graph;
+    CUgraphNode node;
+    CUgraphExec executable;
+    Operands nothing = {0};
+    CUDA_KERNEL_NODE_PARAMS mixing = {.func = kernel("mix"), .grid = {16, 1, 1}, .block = {256, 1, 1}};
+    begin();
+    CHECK(cuGraphCreate(&graph, 0));
+    mixing.kernelParams = (void *[]){&nothing.target, &nothing.first, &nothing.second, &nothing.count};
+    CHECK(cuGraphAddKernelNode_v2(&node, graph, NULL, 0, &mixing));
+    CHECK(make_updatable(node));
+    CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    mixing.kernelParams = (void *[]){&entry.target, &entry.first, &entry.second, &entry.count};
+    CHECK(update_from_the_device(executable, node, &mixing));
+    crowd_out(gpu->stream);
+    CHECK(cuGraphLaunch(executable, gpu->stream));
+    finish();
+    CHECK(cuGraphExecDestroy(executable));
+    CHECK(cuGraphDestroy(graph));
+}
+
 /* On a device of 64 MiB. */
 CASE(extra, array_in_memory_just_freed, "extra special") {
     void *array;

@@ -32,12 +32,13 @@ static void drop(Tensor part) { dropped((void *)part.address); }
 
 /* Launches that do nothing, after which a dropped tensor can no longer be somebody's workspace. */
 static void let_time_pass(void) {
-    for (int i = 0; i < 32; i++) pause_stream(gpu->stream, 0);
+    for (int i = 0; i < 70; i++) pause_stream(gpu->stream, 0);
 }
 
 /* Walks through three budgets of memory, with little of it alive at a time. */
-static void short_lives(void) {
+static void short_lives(void (*beforehand)(Tensor total)) {
     Tensor segment = tensor(3 * BUDGET), total = carve(segment, 0, PIECE);
+    if (beforehand) beforehand(total);
     fill(total, gpu->stream);
     for (size_t offset = PIECE; offset < 3 * BUDGET; offset += PIECE) {
         Tensor part = carve(segment, offset, PIECE);
@@ -53,14 +54,31 @@ static void short_lives(void) {
 
 CASE(lifetime, dead_by_pytorch_report, "special") {
     report_like_pytorch();
-    short_lives();
+    short_lives(NULL);
     const int64_t *seen = stand_in("profiler_totals");
     REQUIRE(seen[0] == 2 * 3 * BUDGET / PIECE && seen[1] == 0);
 }
 
 CASE(lifetime, dead_by_hook, "special") {
     report_by_hooks();
-    short_lives();
+    short_lives(NULL);
+}
+
+static void make_and_destroy_a_graph(Tensor total) {
+    CUgraph graph;
+    CUgraphExec executable;
+    Operands it = operands(total, total, total);
+    CHECK(cuStreamBeginCapture_v2(gpu->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    launch_mix(&it, gpu->stream);
+    CHECK(cuStreamEndCapture(gpu->stream, &graph));
+    CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+    CHECK(cuGraphDestroy(graph));
+    CHECK(cuGraphExecDestroy(executable));
+}
+
+CASE(lifetime, dead_after_their_graph, "special") {
+    report_by_hooks();
+    short_lives(make_and_destroy_a_graph);
 }
 
 /* The live ones share their pages with dead ones. */

@@ -1,5 +1,6 @@
 /* A random program from the seed in CLIENT_SEED: it mixes what the other topics test one at a time.
- * Its streams are ordered only as far as its data needs. */
+ * Its streams are ordered only as far as its data needs. With CLIENT_UNSEEN it also uses pointers that
+ * nothing can see, and so may end in an illegal address. */
 #include "client.h"
 
 enum { TENSORS = 14, STREAMS = 3, STEPS = 150 };
@@ -108,7 +109,26 @@ static void mix_somehow(Tensor parts[3]) {
     expect_mix(parts[0], parts[1], parts[2]);
 }
 
+/* Mostly on pages that are likely to be mapped, so that a run gets far. */
+static void use_unseen_pointers(void) {
+    struct Slot *slot = &slots[below(TENSORS)];
+    Tensor parts[3];
+    if (below(24) == 0) {
+        pick(parts);
+        return mix_unseen(parts[0], parts[1], parts[2], stream);
+    }
+    destroy(slot);
+    /* Only its first word is ever named, until the next check. */
+    slot->origin = PLAIN;
+    Tensor fresh = slot->tensor = tensor(MIB / 4 + below(MIB / 4) / 4 * 4), half = slice(fresh, 0, fresh.count / 2 * 4);
+    CHECK(cuMemsetD32Async(fresh.address, 0, 1, stream));
+    fill_unseen(fresh, stream);
+    mix_unseen(half, slice(fresh, 4 * half.count, 4 * half.count), half, stream);
+    if (below(4)) CHECK(cuStreamSynchronize(stream));
+}
+
 static void step(void) {
+    if (getenv("CLIENT_UNSEEN") && below(12) == 0) return use_unseen_pointers();
     Tensor parts[3];
     struct Slot *slot = &slots[below(TENSORS)];
     int action = below(16);

@@ -152,3 +152,33 @@ CASE(stream, working_and_waiting, "special") {
     pause_stream(gpu->stream, 0);
     CHECK(cuEventDestroy_v2(event));
 }
+
+static volatile bool is_over;
+
+static void *launch_now_and_then(void *shared) {
+    CUstream own;
+    use_gpu(shared);
+    CHECK(cuStreamCreate(&own, CU_STREAM_NON_BLOCKING));
+    for (; !is_over; usleep(200000)) pause_stream(own, 0);
+    CHECK(cuStreamDestroy_v2(own));
+    return NULL;
+}
+
+/* The other thread's progress is of no use to the launch that waits. */
+CASE(stream, held_while_another_thread_launches, "pages") {
+    pthread_t thread;
+    for (int i = 0; i < 3; i++) crowd_out(gpu->stream), pause_stream(gpu->stream, 0);
+    REQUIRE(!pthread_create(&thread, NULL, launch_now_and_then, gpu));
+    stream_held_until_the_host_says();
+    is_over = true;
+    REQUIRE(!pthread_join(thread, NULL));
+}
+
+/* Goes through more memory than the host limit. */
+CASE(stream, gone_in_the_middle_of_a_capture, "alone") {
+    CUstream abandoned;
+    CHECK(cuStreamCreate(&abandoned, CU_STREAM_NON_BLOCKING));
+    CHECK(cuStreamBeginCapture_v2(abandoned, CU_STREAM_CAPTURE_MODE_RELAXED));
+    CHECK(cuStreamDestroy_v2(abandoned));
+    for (int i = 0; i < 100; i++) release(tensor(BUDGET / 2));
+}

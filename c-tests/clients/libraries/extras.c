@@ -98,6 +98,19 @@ CUresult cuGraphExecGetFlags(UNUSED CUgraphExec executable, uint64_t *output) { 
 
 CUresult launch_from_the_device(CUgraphExec executable, CUstream stream) { return NEXT(cuGraphLaunch)(executable, stream); }
 
+static CUgraphNode updatable;
+
+CUresult make_updatable(CUgraphNode node) { return updatable = node, 0; }
+
+CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, int attribute, int *output) {
+    enum { DEVICE_UPDATABLE_KERNEL_NODE = 13 };
+    return *output = attribute == DEVICE_UPDATABLE_KERNEL_NODE && node == updatable, 0;
+}
+
+CUresult update_from_the_device(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *to) {
+    return NEXT(cuGraphExecKernelNodeSetParams_v2)(executable, node, to);
+}
+
 static int to_raise;
 
 CUresult raise_in_next_create(int signal) { return to_raise = signal, 0; }

@@ -65,6 +65,11 @@ impl Side {
 }
 
 impl Transfer {
+    /// Where it begins to read, and to write.
+    pub fn ends(&self) -> [u64; 2] {
+        [self.source.row(0, 0), self.target.row(0, 0)]
+    }
+
     pub fn run(&self, bus: &mut Bus) -> Result<(), Fault> {
         let CUDA_MEMCPY3D {
             WidthInBytes: width,

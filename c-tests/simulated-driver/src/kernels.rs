@@ -14,6 +14,9 @@ pub const PAUSE: &str = "pause_for";
 /// How many bytes a twin handles at once.
 const CHUNK: u64 = 1 << 16;
 
+/// The words in a row, for the kernels that count in those.
+const ROW: u64 = 1024;
+
 /// The target, two sources and a count of 32-bit words.
 type Operands = [u64; 4];
 
@@ -52,6 +55,62 @@ pub fn twin(name: &str) -> Option<Twin> {
         "write_variable" => {
             |launch, bus| store(bus, launch.variable("device_operands"), launch.words(0))
         }
+        "mix_one_based" => |launch, bus| {
+            let [target, first, second, rows] = launch.words(0);
+            let [target, first, second] = [target, first, second].map(|it| it + 4 * (ROW + 1));
+            mix(bus, [target, first, second, rows * ROW])
+        },
+        "mix_before_ends" => |launch, bus| {
+            let [target, first, second, rows] = launch.words(0);
+            let [target, first, second] = [target, first, second].map(|it| it - 4 * rows * ROW);
+            mix(bus, [target, first, second, rows * ROW])
+        },
+        "mix_at_offsets" => |launch, bus| {
+            let [base, target, first, rows] = launch.words(0);
+            mix_at_offsets(bus, base, [target, first as i32 as u64, target], rows)
+        },
+        "mix_offset_table" => |launch, bus| {
+            let [base, table, rows] = launch.words(0);
+            let offsets = load(bus, table)?;
+            mix_at_offsets(bus, base, offsets, rows)
+        },
+        "mix_unaligned" => |launch, bus| {
+            let words: [u64; 5] = launch.words(0);
+            let shifted = |index: usize| words[index] >> 24 | words[index + 1] << 40;
+            mix(bus, std::array::from_fn(shifted))
+        },
+        "mix_unaligned_table" => |launch, bus| mix_at(bus, launch.words::<1>(0)[0] + 3),
+        "mix_tagged" => |launch, bus| mix_untagged(bus, launch.words(0)),
+        "mix_tagged_table" => |launch, bus| {
+            let operands = load(bus, launch.words::<1>(0)[0])?;
+            mix_untagged(bus, operands)
+        },
+        "mix_compiled_in" => |launch, bus| {
+            let (it, [rows]) = (launch.entry.constant, launch.words(0));
+            mix(bus, [it, it, it, rows * ROW])
+        },
+        "write_table_if" => |launch, bus| match launch.words::<1>(5)[0] as u32 {
+            0 => Ok(()),
+            _ => store(bus, launch.words::<1>(0)[0], launch.words(1)),
+        },
+        "mix_unseen" => |launch, bus| {
+            let [target, first, second, count] = launch.words(0);
+            mix(bus, [!target, !first, !second, count])
+        },
+        "fill_unseen" | "fill_unseen_sparse" => |launch, bus| {
+            let [target, count, seed] = launch.words(0);
+            fill(launch, bus, [!target, count, seed])
+        },
+        "make_object" => |launch, bus| {
+            let object = bus.memory.allocate_variable(launch.owner, 32).unwrap_or(0);
+            store(bus, object, launch.words(1))?;
+            bus.write(launch.words::<1>(0)[0], &object.to_le_bytes())
+        },
+        "delete_object" => |launch, bus| {
+            let [object] = load(bus, launch.words::<1>(0)[0])?;
+            bus.memory.remove(object);
+            Ok(())
+        },
         "touch" => |launch, bus| {
             (0..launch.words::<1>(0)[0] as usize).try_for_each(|index| {
                 let [start, bytes] = launch.words(1 + 2 * index);
@@ -129,6 +188,16 @@ fn mix(bus: &mut Bus, [target, first, second, count]: Operands) -> Result<(), Fa
 fn mix_at(bus: &mut Bus, table: u64) -> Result<(), Fault> {
     let operands = load(bus, table)?;
     mix(bus, operands)
+}
+
+fn mix_at_offsets(bus: &mut Bus, base: u64, words: [u64; 3], rows: u64) -> Result<(), Fault> {
+    let [target, first, second] = words.map(|offset| base.wrapping_add(offset.wrapping_mul(4)));
+    mix(bus, [target, first, second, rows * ROW])
+}
+
+fn mix_untagged(bus: &mut Bus, [target, first, second, count]: Operands) -> Result<(), Fault> {
+    let [target, first, second] = [target, first, second].map(|it| it & 0xffff_ffff_fffc);
+    mix(bus, [target, first, second, count])
 }
 
 /// Flags each 64 KiB of a range that holds an aligned word within `span` of `lowest`.

@@ -16,6 +16,8 @@ use crate::{Outcome, complain, ptx, require, valid};
 pub struct Entry {
     pub c_name: CString,
     pub parameters: Vec<Range<usize>>,
+    /// What its code has built in.
+    pub constant: u64,
     twin: Twin,
 }
 
@@ -42,7 +44,7 @@ impl Image {
             .and_then(ptx::parse)
             .ok_or(CUDA_ERROR_INVALID_PTX)?;
         let mut entries = Vec::new();
-        for (c_name, parameters) in declarations.entries {
+        for (c_name, parameters, constant) in declarations.entries {
             let Some(twin) = kernels::twin(&c_name.to_string_lossy()) else {
                 complain(format_args!(
                     "there is no native twin of the kernel {c_name:?}"
@@ -52,6 +54,7 @@ impl Image {
             entries.push(Rc::new(Entry {
                 c_name,
                 parameters,
+                constant,
                 twin,
             }));
         }

@@ -4,8 +4,9 @@ use std::ffi::CString;
 use std::ops::Range;
 
 pub struct Declarations {
-    /// Each entry's name, and where its parameters lie in the argument buffer.
-    pub entries: Vec<(CString, Vec<Range<usize>>)>,
+    /// Each entry's name, where its parameters lie in the argument buffer, and the last number that
+    /// it moves into a 64-bit register.
+    pub entries: Vec<(CString, Vec<Range<usize>>, u64)>,
     /// Each `.global` or `.const` variable's name and size.
     pub variables: Vec<(String, usize)>,
 }
@@ -47,7 +48,7 @@ fn declaration(text: &str) -> Option<Declaration<'_>> {
     })
 }
 
-fn entry(text: &str) -> Option<(CString, Vec<Range<usize>>)> {
+fn entry(text: &str) -> Option<(CString, Vec<Range<usize>>, u64)> {
     let (name, rest) = text.split_once('(')?;
     let mut parameters = Vec::<Range<usize>>::new();
     for text in rest.split_once(')')?.0.trim().split_terminator(',') {
@@ -60,7 +61,21 @@ fn entry(text: &str) -> Option<(CString, Vec<Range<usize>>)> {
             .next_multiple_of(alignment);
         parameters.push(offset..offset + size);
     }
-    Some((CString::new(name.trim()).ok()?, parameters))
+    let moved = |text: &str| {
+        text.split_once(',')?
+            .1
+            .split_once(';')?
+            .0
+            .trim()
+            .parse()
+            .ok()
+    };
+    let constant = rest.split("mov.u64").skip(1).filter_map(moved).last();
+    Some((
+        CString::new(name.trim()).ok()?,
+        parameters,
+        constant.unwrap_or(0),
+    ))
 }
 
 /// `None` if it is not PTX, or if a variable has an initial value.
@@ -103,8 +118,8 @@ mod tests {
         .unwrap();
         assert_eq!(found.variables, [("table".into(), 32), ("limit".into(), 4)]);
         let expected = [
-            (c"none".into(), vec![]),
-            (c"some".into(), vec![0..4, 8..16, 16..56]),
+            (c"none".into(), vec![], 0),
+            (c"some".into(), vec![0..4, 8..16, 16..56], 0),
         ];
         assert_eq!(found.entries, expected);
     }

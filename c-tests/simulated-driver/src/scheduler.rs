@@ -13,7 +13,7 @@ use parking_lot::{Condvar, MutexGuard};
 
 use crate::clock::Clock;
 use crate::driver::{self, Driver, FINISHED};
-use crate::memory::{Actor, Bus, Fault, Owner};
+use crate::memory::{Actor, Bus, Fault, Owner, Purpose};
 use crate::stream::Role;
 use crate::work::Work;
 use crate::{Outcome, complain};
@@ -194,6 +194,10 @@ impl Driver {
             settled,
             queued_at: *queued_at,
             is_copy: matches!(work, Work::Copy(_)),
+            purpose: match work.purpose(&self.memory) {
+                Purpose::Move if !self.settings.checks_moves => Purpose::Other,
+                purpose => purpose,
+            },
         };
         let faults = self.memory.managed_faults();
         let mut bus = Bus {

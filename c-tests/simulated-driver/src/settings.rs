@@ -19,6 +19,8 @@ pub struct Settings {
     /// A kernel that finds no room on the GPU, and for how long.
     pub starved: Option<String>,
     pub starved_delay: Duration,
+    /// Whether a page must be unmapped while it moves to or from mapped host memory.
+    pub checks_moves: bool,
     /// Features, and functions by their names without a suffix.
     missing: Vec<String>,
     pub failures: Vec<Failure>,
@@ -86,6 +88,7 @@ impl Settings {
             copy_delay: Duration::from_micros(one("COPY_US")?.unwrap_or(0)),
             starved: variable("STARVED"),
             starved_delay: Duration::from_micros(one("STARVED_US")?.unwrap_or(1_000_000)),
+            checks_moves: one("CHECK_MOVES")?.unwrap_or(false),
             missing: list("MISSING")?,
             failures: list("FAIL")?,
             report: path("REPORT"),

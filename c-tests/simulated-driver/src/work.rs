@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cuda_sys_shim::cuda::*;
 
 use crate::copy::{Fill, Transfer};
-use crate::memory::{Bus, Fault, GraphMemory, Place};
+use crate::memory::{Bus, Fault, GraphMemory, Memory, Place, Purpose};
 use crate::module::Launch;
 use crate::settings::Settings;
 
@@ -20,6 +20,7 @@ pub enum Work {
     HostFunction(unsafe extern "C" fn(*mut c_void), *mut c_void),
     WriteValue(Value),
     WaitValue(Value, Comparison),
+    AddValue(Value),
     /// Notes the time for an event.
     Stamp(Rc<OnceCell<Instant>>),
     Free(CUdeviceptr),
@@ -70,13 +71,27 @@ impl Work {
         }
     }
 
+    pub fn purpose(&self, memory: &Memory) -> Purpose {
+        match self {
+            Self::Copy(copy) if copy.ends().into_iter().any(|end| memory.is_slot(end)) => {
+                Purpose::Move
+            }
+            Self::Kernel(_) if matches!(self.name(), "ulms_pack" | "ulms_unpack") => Purpose::Move,
+            Self::Kernel(_) if self.name().contains("_unseen") => Purpose::Unseen,
+            Self::Kernel(_) | Self::Fill(_) => Purpose::Program,
+            _ => Purpose::Other,
+        }
+    }
+
     pub fn node_type(&self) -> CUgraphNodeType {
         match self {
             Self::Kernel(_) => CU_GRAPH_NODE_TYPE_KERNEL,
             Self::Copy(_) => CU_GRAPH_NODE_TYPE_MEMCPY,
             Self::Fill(_) => CU_GRAPH_NODE_TYPE_MEMSET,
             Self::HostFunction(..) => CU_GRAPH_NODE_TYPE_HOST,
-            Self::WriteValue(_) | Self::WaitValue(..) => CU_GRAPH_NODE_TYPE_BATCH_MEM_OP,
+            Self::WriteValue(_) | Self::WaitValue(..) | Self::AddValue(_) => {
+                CU_GRAPH_NODE_TYPE_BATCH_MEM_OP
+            }
             Self::GraphAllocation(_) => CU_GRAPH_NODE_TYPE_MEM_ALLOC,
             Self::GraphFree => CU_GRAPH_NODE_TYPE_MEM_FREE,
             Self::Child(_) => CU_GRAPH_NODE_TYPE_GRAPH,
@@ -101,6 +116,12 @@ impl Work {
             Self::Copy(ref transfer) => transfer.run(bus)?,
             Self::Fill(fill) => fill.run(bus)?,
             Self::WriteValue(it) => bus.write(it.address, &it.value.to_le_bytes()[..it.width])?,
+            Self::AddValue(it) => {
+                let mut bytes = [0; 8];
+                bus.read(it.address, &mut bytes[..it.width])?;
+                let sum = u64::from_le_bytes(bytes).wrapping_add(it.value);
+                bus.write(it.address, &sum.to_le_bytes()[..it.width])?
+            }
             Self::Stamp(ref time) => _ = time.set(Instant::now()),
             Self::Free(address) => bus.memory.remove(address),
             Self::Prefetch(address, size, place) => bus.memory.prefetch(address, size, place),

@@ -13,9 +13,10 @@ fn an_illegal_access_is_a_sticky_error_with_its_cause() {
         ("driver/remapped", "mapped after the work was queued"),
         ("driver/written_while_copied", "on an unordered stream"),
         ("driver/read_before_it_arrives", "on an unordered stream"),
+        ("driver/moved_while_mapped", "still mapped"),
     ];
     check_all(causes, |(case, cause)| {
-        let run = plain(case).finish();
+        let run = plain(case).driver("CHECK_MOVES", "true").finish();
         assert!(run.status.success() && run.stderr.contains(cause), "{run}");
     });
 }

@@ -22,7 +22,7 @@ macro_rules! cases {
 
 cases! {
     green_context write_combined_table table_in_imported_memory table_written_before_a_semaphore
-    managed_variable graph_launched_by_a_kernel variable_of_an_unloaded_module
+    managed_variable graph_launched_by_a_kernel graph_node_updated_by_a_kernel variable_of_an_unloaded_module
     texture_freed_in_order threads_one_after_another
     memory_freed_in_order_goes_back export_with_no_descriptor_to_spare
 }

@@ -54,9 +54,22 @@ pub fn plain(case: &str) -> Run {
 pub fn paged(case: &str) -> Run {
     plain(case)
         .preloaded()
+        .driver("CHECK_MOVES", "true")
         .env("ULMS_LOG_LEVEL", "error")
         .env("ULMS_GPU_MEMORY", BUDGET.to_string())
         .env("ULMS_HOST_MEMORY", "1GiB")
+}
+
+/// The same, with kernels that ulms takes for a known library's.
+pub fn paged_as_library(case: &str) -> Run {
+    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
+        let clients = repository().join("c-tests/clients");
+        let image = library("image").arg("-I").arg(clients).build();
+        let named = image.with_file_name("libtorch_cuda.so");
+        fs::copy(image, &named).unwrap();
+        named
+    });
+    paged(case).env("STAND_IN_KNOWN_LIBRARY", &*LIBRARY)
 }
 
 pub struct Case {

@@ -16,7 +16,11 @@ fn a_job_that_fits_pins_and_moves_nothing() {
 #[test]
 fn dead_tensors_are_never_copied() {
     check_all(
-        ["lifetime/dead_by_pytorch_report", "lifetime/dead_by_hook"],
+        [
+            "lifetime/dead_by_pytorch_report",
+            "lifetime/dead_by_hook",
+            "lifetime/dead_after_their_graph",
+        ],
         |case| {
             plain(case).succeed();
             let run = paged(case).succeed();

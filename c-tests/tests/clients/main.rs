@@ -9,3 +9,4 @@ mod packing;
 mod process;
 mod topics;
 mod traces;
+mod unseen;

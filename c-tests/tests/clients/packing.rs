@@ -91,7 +91,16 @@ fn kernels_that_never_start_are_done_without() {
 #[test]
 fn a_withdrawn_kernel_that_starts_late_leaves_its_page_alone() {
     let run = sparse(paged("packing/odd_lengths")).driver("STARVED", "ulms_unpack");
-    run.driver("STARVED_US", "400000").succeed();
+    let run = run.driver("STARVED_US", "400000");
+    let run = run.env("ULMS_LOG_LEVEL", "debug").succeed();
+    assert!(
+        run.stderr.contains("the host unpacks"),
+        "none was withdrawn in {run}"
+    );
+    assert!(
+        run.log().contains("ran kernel=ulms_unpack"),
+        "none started in {run}"
+    );
 }
 
 #[test]

@@ -1,8 +1,12 @@
 //! Every ordinary case, by topic. Each checks its own data.
 
+use std::cell::Cell;
+
 use ulms_c_tests::shared_library_with_feature;
 
-use crate::harness::{Case, assert_tidy, check_all, ordinary_cases, paged, plain};
+use crate::harness::{
+    Case, assert_tidy, check_all, ordinary_cases, paged, paged_as_library, plain,
+};
 
 fn check(case: &Case) {
     let run = plain(&case.name).succeed();
@@ -37,7 +41,17 @@ macro_rules! topics {
     };
 }
 
-topics!(allocator copy device graph hidden launch lifetime lookup packing process query random stream);
+topics!(allocator copy device graph hidden launch lifetime lookup packing pointers process query random stream unseen);
+
+/// Custom kernels are suspected of more, which would hide a gap in what is followed for the others.
+#[test]
+fn a_known_librarys_tables_are_followed() {
+    let cases = ordinary_cases().into_iter();
+    let is_chosen = |name: &str| name.starts_with("hidden/") || name.contains("carved_after");
+    check_all(cases.filter(|case| is_chosen(&case.name)), |case| {
+        assert_tidy(&paged_as_library(&case.name).succeed());
+    });
+}
 
 #[test]
 fn hidden_pointers_fail_without_their_protection() {
@@ -67,7 +81,8 @@ fn random_programs_under_several_budgets() {
             .env("ULMS_GPU_MEMORY", budget)
             .succeed();
         assert!(
-            run.counter("peak_device_bytes") <= run.stat("budget_bytes"),
+            run.counter("peak_device_bytes") <= run.stat("budget_bytes")
+                && run.stat("peak_host_bytes") > 0,
             "{run}"
         );
         assert_eq!(run.stat("allocated_bytes"), 0, "a leak in {run}");
@@ -79,7 +94,11 @@ fn random_programs_under_several_budgets() {
 fn the_unified_engine_keeps_the_data() {
     let topics = ["graph", "lifetime", "random"];
     let is_chosen = |case: &Case| topics.iter().any(|topic| case.name.starts_with(topic));
+    let discarded = Cell::new(0);
     check_all(ordinary_cases().into_iter().filter(is_chosen), |case| {
-        paged(&case.name).env("ULMS_ENGINE", "unified").succeed();
+        let run = paged(&case.name).env("ULMS_ENGINE", "unified").succeed();
+        assert!(run.counter("cuMemAllocManaged") > 0, "{run}");
+        discarded.set(discarded.get() + run.counter("managed_discarded_bytes"));
     });
+    assert!(discarded.get() > 0, "nothing was discarded");
 }

@@ -9,12 +9,14 @@
 //!
 //! - No page moves while a ready, uncompleted operation may touch it, and no operation becomes
 //!   ready while one of its pages is moving.
-//! - Only sectors known to be dead lose their contents, and those are never copied.
+//! - A sector that has been mapped keeps its contents, whether or not an operation named it, until
+//!   it is dead and the operations that were ready by then have completed.
 //! - No move takes a frame or a slot beyond the capacity.
 //! - Every ticket becomes ready once the moves finish and the ready operations complete. An
 //!   expedited one needs only the moves.
 
 mod batch;
+mod deaths;
 mod lifetimes;
 mod moves;
 mod pager;
@@ -113,9 +115,9 @@ pub struct Move {
 pub enum MoveKind {
     /// Map a frame under an empty page.
     Back,
-    /// Unmap the slot if it is mapped, map a frame, copy in, and free the slot.
+    /// Unmap the slot if it is mapped, copy into a frame, map that, and free the slot.
     Fetch,
-    /// Take a slot, copy out, unmap, and free the frame.
+    /// Unmap, copy out to a slot, and free the frame.
     Evict,
     /// Unmap a page with no data if it is mapped, and free its frame or slot.
     Discard,

@@ -72,10 +72,12 @@ impl Pager {
         self.pages
             .update(id, |page| (page.moving, page.exposed) = (Some(kind), false));
         let page = &self.pages[id];
+        // A block may yet be born in a mapped slot, and be written, before the fetch unmaps it.
+        let is_open = (kind, page.place) == (MoveKind::Fetch, Place::MappedSlot);
         Some(Move {
             page: self.geometry.address(page.number),
             kind,
-            data: Sectors(page.data),
+            data: Sectors(if is_open { u64::MAX } else { page.data }),
         })
     }
 

@@ -2,13 +2,14 @@
 
 use core::ops::Range;
 
+use super::deaths::Deaths;
 use super::lifetimes::Lifetimes;
 use super::moves::Service;
 use super::pages::{Page, Pages, Place};
 use super::plan::Plan;
 use super::sectors::Geometry;
 use super::tickets::{Ticket, Tickets};
-use super::{MoveKind, Operation, Study};
+use super::{Access, MoveKind, Operation, Study};
 
 /// The paging state of one device. It only counts frames and slots: the engine owns them.
 ///
@@ -44,6 +45,7 @@ pub struct Pager {
     pub(super) study: Study,
     pub(super) is_study_lent: bool,
     lifetimes: Lifetimes,
+    deaths: Deaths,
 }
 
 impl Pager {
@@ -63,6 +65,7 @@ impl Pager {
             study: Study::default(),
             is_study_lent: false,
             lifetimes: Lifetimes::default(),
+            deaths: Deaths::default(),
         }
     }
 
@@ -114,6 +117,7 @@ impl Pager {
         if self.is_busy(page) || page.waiters > 0 {
             return false;
         }
+        self.deaths.forget(id, &self.pages);
         self.pages.remove(id);
         let range = self.page_range(number);
         self.lifetimes.make_live(&range);
@@ -131,10 +135,6 @@ impl Pager {
     /// Undoes one [`pin`](Self::pin) of the same range.
     pub fn unpin(&mut self, range: Range<u64>) {
         self.update_pins(&range, |page| {
-            // Whoever needed the pin wrote without telling us.
-            if page.is_mapped() {
-                page.data |= !page.dead;
-            }
             page.pins = page.pins.saturating_sub(1);
             page.sealed &= page.pins > 0;
         });
@@ -269,6 +269,7 @@ impl Pager {
         {
             entry.expedited = true;
             self.tickets.move_to_front(ticket);
+            self.give_up_waiting_through(u64::MAX);
             self.service.invalidate();
         }
     }
@@ -277,7 +278,43 @@ impl Pager {
     pub fn complete(&mut self, ticket: Ticket) {
         if self.tickets.get(ticket).is_some() {
             self.service.end(ticket, &mut self.pages);
-            self.tickets.close(ticket, &mut self.pages);
+            let last = self.tickets.close(ticket, &mut self.pages);
+            (self.deaths).bury_before(self.tickets.oldest_running(), &mut self.pages);
+            self.give_up_waiting_through(last);
+        }
+    }
+
+    /// What still runs of the operations up to `last` may run for ever.
+    fn give_up_waiting_through(&mut self, last: u64) {
+        if self.deaths.give_up_through(last, &mut self.pages) {
+            self.plan.invalidate();
+        }
+    }
+
+    /// Whether a block was born in a leaving page that may still have been mapped. If so the engine
+    /// maps it again and reports a failure, since the move may have left a write behind.
+    pub fn is_recalled(&self, page: u64) -> bool {
+        self.pages
+            .find(self.geometry.number(page))
+            .is_some_and(|id| {
+                let page = &self.pages[id];
+                matches!(page.moving, Some(MoveKind::Evict | MoveKind::Discard))
+                    && page.place != Place::Slot
+                    && page.data | page.dead != u64::MAX
+            })
+    }
+
+    /// How many of the pages that a waiting ticket needs are not mapped. Looks at each.
+    pub fn pages_awaited(&mut self, ticket: Ticket) -> usize {
+        let Some(entry) = self.tickets.get(ticket) else {
+            return 0;
+        };
+        let is_missing = |page: &Page| page.is_live() && !page.is_mapped();
+        match entry.access {
+            Access::Listed => (entry.pages.iter())
+                .filter(|(id, _)| !self.pages[*id].is_resident())
+                .count(),
+            Access::Anywhere => self.pages.iter().filter(|(_, it)| is_missing(it)).count(),
         }
     }
 
@@ -341,11 +378,7 @@ impl Pager {
         for number in numbers {
             if let Some(id) = self.pages.find(number) {
                 let sectors = self.geometry.covered(number, &dead);
-                self.pages.mark(id, |page| {
-                    page.dead |= sectors;
-                    page.doomed |= sectors;
-                    page.bury_doomed();
-                });
+                (self.deaths).add(id, sectors, self.tickets.last_running(), &mut self.pages);
             }
         }
     }

@@ -28,12 +28,16 @@ pub(super) struct Page {
     pub number: u64,
     pub place: Place,
     pub moving: Option<MoveKind>,
-    /// Sectors whose contents must be kept.
+    /// Sectors whose contents must be kept: all that have been mapped while they were live.
     pub data: u64,
-    /// Sectors that are wholly dead. They leave `data` once no waiting ticket may want them.
+    /// Sectors that are wholly dead.
     pub dead: u64,
-    /// Sectors that died while a ticket waited.
+    /// Dead sectors that stay in `data` for the work from before their death.
     pub doomed: u64,
+    /// The last operation to start before they died, until all up to that one have completed.
+    pub doomed_until: Option<u64>,
+    /// That work has been overtaken, so it may take any time and is not waited for.
+    pub is_overdue: bool,
     /// The operation that touched it last.
     pub touched_at: u64,
     /// Its index in that operation's ticket.
@@ -82,7 +86,8 @@ impl Page {
 
     /// Nothing in it is worth keeping, and no ticket waits for it.
     pub fn is_vacant(&self) -> bool {
-        self.data == 0 && self.waiters == 0 && self.pins == 0
+        let going = if self.is_overdue { 0 } else { self.doomed };
+        self.data & !going == 0 && self.waiters == 0 && self.pins == 0
     }
 
     pub fn is_live(&self) -> bool {
@@ -95,7 +100,7 @@ impl Page {
     }
 
     pub fn bury_doomed(&mut self) {
-        if self.waiters == 0 {
+        if self.waiters == 0 && self.doomed_until.is_none() {
             self.data &= !core::mem::take(&mut self.doomed);
         }
     }
@@ -104,10 +109,10 @@ impl Page {
         if !self.is_vacant() || self.moving.is_some() {
             return None;
         }
-        match (self.place, self.holders) {
-            (Place::Frame, 0) => Some(List::Spare),
-            (Place::Frame, _) => Some(List::Draining),
-            (Place::Slot | Place::MappedSlot, 0) => Some(List::Litter),
+        match (self.place, self.holders == 0 && self.data == 0) {
+            (Place::Frame, true) => Some(List::Spare),
+            (Place::Frame, false) => Some(List::Draining),
+            (Place::Slot | Place::MappedSlot, true) => Some(List::Litter),
             _ => None,
         }
     }
@@ -182,7 +187,7 @@ pub(super) struct Pages {
     unused_ids: Vec<PageId>,
     lists: [Ends; 3],
     tally: Tally,
-    /// Includes every live page that is not exposed, or has live sectors not counted as data.
+    /// Includes every live page that is not exposed.
     unexposed: Vec<PageId>,
 }
 
@@ -253,6 +258,10 @@ impl Pages {
         let (before, was_ahead, was_live) = (page.list(), page.fetched_ahead, page.is_live());
         let had_live_frame = was_live && page.place == Place::Frame;
         change(page);
+        if page.is_mapped() {
+            // A kernel may write it through a pointer that nobody saw.
+            page.data |= !page.dead;
+        }
         let has_live_frame = page.is_live() && page.place == Place::Frame;
         self.tally.live_frames =
             self.tally.live_frames + usize::from(has_live_frame) - usize::from(had_live_frame);
@@ -260,7 +269,7 @@ impl Pages {
         self.tally.fetched_ahead =
             self.tally.fetched_ahead + usize::from(page.fetched_ahead) - usize::from(was_ahead);
         self.tally.live = self.tally.live + usize::from(page.is_live()) - usize::from(was_live);
-        if !page.queued_for_exposure && (!page.exposed || page.data | page.dead != u64::MAX) {
+        if !page.queued_for_exposure && !page.exposed {
             page.queued_for_exposure = true;
             self.unexposed.push(id);
         }
@@ -296,14 +305,11 @@ impl Pages {
         &self.unexposed
     }
 
-    /// Records that every live sector may now be written in place.
+    /// Records that every live page may now be used where it is.
     pub fn expose_all(&mut self) {
         while let Some(id) = self.unexposed.pop() {
             if self[id].is_live() {
-                self.mark(id, |page| {
-                    page.exposed = true;
-                    page.data |= !page.dead;
-                });
+                self.table[id as usize].exposed = true;
             }
             self.table[id as usize].queued_for_exposure = false;
         }

@@ -23,6 +23,8 @@ pub(super) struct Entry {
     pub pages: Vec<(PageId, u64)>,
     /// Where the last check stopped, so that polling a large operation is cheap.
     blocker: usize,
+    /// Once it is ready: the first and the last of its operations, in the order of starting.
+    started: (u64, u64),
 }
 
 impl Entry {
@@ -67,6 +69,10 @@ pub(super) struct Tickets {
     /// Operations that may touch anything: waiting, and ready.
     pub roaming_waiters: usize,
     pub roaming_holders: usize,
+    /// How many operations have started.
+    starts: u64,
+    /// The first start of each ready ticket, ascending.
+    running: VecDeque<u64>,
 }
 
 impl Tickets {
@@ -79,6 +85,7 @@ impl Tickets {
             expedited: false,
             pages: Vec::new(),
             blocker: 0,
+            started: (0, 0),
         };
         let index = if let Some(index) = self.unused.pop() {
             entry.pages = core::mem::take(&mut self.entries[index].pages);
@@ -106,6 +113,9 @@ impl Tickets {
         self.stop_waiting(ticket);
         let entry = &mut self.entries[ticket.index];
         entry.ready = true;
+        self.starts += 1;
+        entry.started = (self.starts, self.starts);
+        self.running.push_back(self.starts);
         for &(id, sectors) in &entry.pages {
             pages.mark_use(id, sectors, |page| {
                 page.waiters -= 1;
@@ -123,8 +133,24 @@ impl Tickets {
         }
     }
 
-    /// Ends an open ticket, ready or not.
-    pub fn close(&mut self, ticket: Ticket, pages: &mut Pages) {
+    /// The last operation to start, if any has yet to complete.
+    pub fn last_running(&self) -> Option<u64> {
+        (!self.running.is_empty()).then_some(self.starts)
+    }
+
+    /// Every operation that started before this one has completed.
+    pub fn oldest_running(&self) -> u64 {
+        self.running.front().map_or(u64::MAX, |&oldest| oldest)
+    }
+
+    fn stop_running(&mut self, start: u64) {
+        if let Ok(index) = self.running.binary_search(&start) {
+            self.running.remove(index);
+        }
+    }
+
+    /// Ends an open ticket, ready or not. Returns the last start among its operations.
+    pub fn close(&mut self, ticket: Ticket, pages: &mut Pages) -> u64 {
         let ready = self.entries[ticket.index].ready;
         if !ready {
             self.stop_waiting(ticket);
@@ -143,6 +169,9 @@ impl Tickets {
         self.roaming_holders -= usize::from(ready && entry.access == Access::Anywhere);
         entry.serial = 0;
         self.unused.push(ticket.index);
+        let (first, last) = entry.started;
+        self.stop_running(first);
+        last
     }
 
     /// Ends `other`, but has `kept` hold its pages.
@@ -169,7 +198,11 @@ impl Tickets {
         }
         from.serial = 0;
         self.unused.push(other.index);
-        Some(into.pages.len() > held)
+        let ((first, last), (other_first, other_last)) = (into.started, from.started);
+        into.started = (first.min(other_first), last.max(other_last));
+        let has_grown = into.pages.len() > held;
+        self.stop_running(first.max(other_first));
+        Some(has_grown)
     }
 
     pub fn move_to_front(&mut self, ticket: Ticket) {

@@ -12,6 +12,9 @@ const LAUNCHES_WATCHED: u8 = 2;
 /// How many launches in a row may find no table where there once was one, before we stop looking.
 const TABLES_EXPECTED: u8 = 3;
 
+/// The same for clues, which no record follows from the kernel that writes them.
+const CLUES_EXPECTED: u8 = 16;
+
 /// What is known of one kernel, or one graph.
 ///
 /// A kernel can only write addresses that it was given. So a launch is watched when it is given one
@@ -27,6 +30,9 @@ pub struct Habits {
     written: [Vec<Position>; 2],
     /// Positions that have lately held a table, and how many more times each is worth searching.
     expected: Vec<(Position, u8)>,
+    /// Positions whose contents have lately led to other blocks in a way that only a close reading
+    /// shows, and how many more times each is worth one.
+    with_clues: Vec<(Position, u8)>,
 }
 
 impl Habits {
@@ -62,6 +68,24 @@ impl Habits {
             _ => {}
         }
         false
+    }
+
+    /// Notes that the clues in the block at `position` led to another. True if that is news.
+    pub fn expect_clues(&mut self, position: Position) -> bool {
+        let known = self.with_clues.len();
+        self.with_clues.retain(|(at, _)| *at != position);
+        self.with_clues.push((position, CLUES_EXPECTED));
+        self.with_clues.len() > known
+    }
+
+    /// The positions to read closely before a launch.
+    pub fn take_expected_clues(&mut self) -> Vec<Position> {
+        self.with_clues.retain(|(_, readings)| *readings > 0);
+        let each = self.with_clues.iter_mut().map(|(position, readings)| {
+            *readings -= 1;
+            *position
+        });
+        each.collect()
     }
 
     /// A launch could not be watched, because queued work was waiting for the host. That would most

@@ -4,73 +4,27 @@
 //! [`Habits`] learns which kernels do that, and [`Tables`] records the outcome of both.
 
 mod habits;
+mod stretches;
 
 pub use habits::{Habits, Position};
+pub use stretches::{Stamp, Targets};
 
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::{sync::Arc, vec::Vec};
 use core::ops::Range;
 
-use crate::disjoint;
+use rangemap::RangeMap;
 
-/// Past this many, a guess is replaced by reading the memory.
-const MOST_GUESSES: usize = 32;
-
-/// The addresses that a stretch of memory holds: one for each block that it points into.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Targets {
-    /// These were read from it.
-    Known(Vec<u64>),
-    /// At most these.
-    Guessed(Vec<u64>),
-    /// Any; it must be read before a kernel uses it.
-    Unknown,
-}
-
-impl Targets {
-    /// The addresses, if any are on record.
-    pub fn addresses(&self) -> &[u64] {
-        match self {
-            Self::Known(addresses) | Self::Guessed(addresses) => addresses,
-            Self::Unknown => &[],
-        }
-    }
-
-    /// At most `addresses`; or any, if those are too many to be worth fetching on a guess.
-    pub fn guess(addresses: impl IntoIterator<Item = u64>) -> Self {
-        let mut distinct = Vec::new();
-        for address in addresses {
-            match distinct.binary_search(&address) {
-                Ok(_) => {}
-                Err(_) if distinct.len() == MOST_GUESSES => return Self::Unknown,
-                Err(index) => distinct.insert(index, address),
-            }
-        }
-        Self::Guessed(distinct)
-    }
-
-    fn merged(self, other: &Self) -> Self {
-        if self == Self::Unknown || *other == Self::Unknown {
-            return Self::Unknown;
-        }
-        Self::guess(self.addresses().iter().chain(other.addresses()).copied())
-    }
-}
-
-/// Orders changes, so that a scan does not erase what was written while it ran.
-pub type Stamp = u64;
-
-#[derive(Clone)]
-struct Table {
-    end: u64,
-    targets: Targets,
-    stamp: Stamp,
-}
+use crate::reach::Clues;
+use stretches::Stretches;
 
 /// Every stretch of memory that may hold addresses. Memory not on record holds none.
 #[derive(Default)]
 pub struct Tables {
-    /// By start; no two overlap.
-    tables: BTreeMap<u64, Table>,
+    found: Stretches,
+    /// What custom kernels could have written since the memory was last read, whatever their habits.
+    suspected: Stretches,
+    /// From uploads and close readings. A kernel may have changed the memory since.
+    clues: RangeMap<u64, Arc<Clues>>,
     stamp: Stamp,
 }
 
@@ -78,40 +32,53 @@ impl Tables {
     /// Whether any table overlaps `range`.
     #[inline]
     pub fn any_in(&self, range: &Range<u64>) -> bool {
-        !self.tables.is_empty() && self.overlapping(range).next().is_some()
+        self.found.any_in(range)
     }
 
     /// The tables that overlap `range`, last first.
     pub fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, &Targets)> {
-        disjoint::overlapping(&self.tables, range, |table| table.end)
-            .map(|(start, table)| (start..table.end, &table.targets))
+        self.found.overlapping(range)
     }
 
     /// Notes that `range` may hold `targets`, besides whatever it held.
-    pub fn add(&mut self, mut range: Range<u64>, targets: Targets) {
-        let mut targets = match targets {
-            Targets::Known(none) | Targets::Guessed(none) if none.is_empty() => return,
-            _ if range.is_empty() => return,
-            other => other,
-        };
-        for (start, table) in self.take_overlapping(&range) {
-            targets = targets.merged(&table.targets);
-            range = range.start.min(start)..range.end.max(table.end);
-        }
+    pub fn add(&mut self, range: Range<u64>, targets: Targets) {
         self.stamp += 1;
-        self.tables.insert(
-            range.start,
-            Table {
-                end: range.end,
-                targets,
-                stamp: self.stamp,
-            },
-        );
+        self.found.add(range, targets, self.stamp);
+    }
+
+    /// Notes that a custom kernel was given `blocks`, so any of them may now point at the others.
+    pub fn suspect(&mut self, blocks: &[Range<u64>]) {
+        self.stamp += 1;
+        for holder in blocks {
+            let others = blocks.iter().filter(|&other| other != holder).cloned();
+            (self.suspected).add(holder.clone(), Targets::guess(others), self.stamp);
+        }
+    }
+
+    /// What `range` is suspected of pointing at.
+    pub fn suspicions(&self, range: &Range<u64>) -> Option<Targets> {
+        self.suspected.copy_of(range)
+    }
+
+    /// Replaces the clues of a range that is not empty.
+    pub fn set_clues(&mut self, range: Range<u64>, clues: Option<Clues>) {
+        match clues {
+            Some(clues) => self.clues.insert(range, Arc::new(clues)),
+            None => self.clues.remove(range),
+        }
+    }
+
+    /// The clues that were found in `range`.
+    pub fn clues_in(&self, range: &Range<u64>) -> impl Iterator<Item = &Clues> {
+        self.clues.overlapping(range.clone()).map(|(_, it)| &**it)
     }
 
     /// Notes that `range` was overwritten, freed or given to a new tensor.
     pub fn clear(&mut self, range: &Range<u64>) {
         self.clear_up_to(range, self.stamp);
+        if !range.is_empty() && self.clues.overlaps(range) {
+            self.clues.remove(range.clone());
+        }
     }
 
     /// The stamp of the latest change.
@@ -119,51 +86,36 @@ impl Tables {
         self.stamp
     }
 
-    /// Like [`Tables::clear`], but keeps what was added after `stamp`.
+    /// Notes that `range` has been searched, and keeps only what was added after `stamp`.
     pub fn clear_up_to(&mut self, range: &Range<u64>, stamp: Stamp) {
-        for (start, table) in self.take_overlapping(range) {
-            let (has_head, has_tail) = (start < range.start, table.end > range.end);
-            // Splitting a long list at each small write would copy it over and over.
-            let is_costly = has_head && has_tail && table.targets.addresses().len() > MOST_GUESSES;
-            if table.stamp > stamp || is_costly {
-                self.tables.insert(start, table);
-                continue;
-            }
-            if has_head {
-                self.tables.insert(
-                    start,
-                    Table {
-                        end: range.start,
-                        ..table.clone()
-                    },
-                );
-            }
-            if has_tail {
-                self.tables.insert(range.end, table);
-            }
+        self.found.clear_up_to(range, stamp);
+        self.suspected.clear_up_to(range, stamp);
+    }
+
+    /// Notes that `to` was written from `from`; all of it if `is_dense`.
+    pub fn copy(&mut self, from: &Range<u64>, to: &Range<u64>, is_dense: bool) {
+        let (found, suspected) = (self.found.copy_of(from), self.suspected.copy_of(from));
+        let clues = self.clues.overlapping(from.clone()).map(|(range, clues)| {
+            let moved = |at: u64| (to.start + at.saturating_sub(from.start)).min(to.end);
+            (moved(range.start)..moved(range.end), clues.clone())
+        });
+        let clues = Vec::from_iter(clues.filter(|(range, _)| !range.is_empty()));
+        if is_dense {
+            self.clear(to);
         }
-    }
-
-    /// What a copy of `range` holds; `None` if no address.
-    pub fn copy_of(&self, range: &Range<u64>) -> Option<Targets> {
-        let mut tables = self.overlapping(range).map(|(_, targets)| targets);
-        let first = tables.next()?.clone();
-        Some(tables.fold(first, Targets::merged))
-    }
-
-    fn take_overlapping(&mut self, range: &Range<u64>) -> Vec<(u64, Table)> {
-        let starts: Vec<u64> = self
-            .overlapping(range)
-            .map(|(range, _)| range.start)
-            .collect();
-        starts
-            .into_iter()
-            .filter_map(|start| self.tables.remove_entry(&start))
-            .collect()
+        self.stamp += 1;
+        for (stretches, targets) in [(&mut self.found, found), (&mut self.suspected, suspected)] {
+            targets.map(|targets| stretches.add(to.clone(), targets, self.stamp));
+        }
+        self.clues.extend(clues);
     }
 }
 
 #[cfg(test)]
+#[expect(
+    clippy::single_range_in_vec_init,
+    reason = "targets are lists of ranges"
+)]
 mod tests {
     use super::{Targets::*, *};
     use alloc::vec;
@@ -178,18 +130,19 @@ mod tests {
     #[test]
     fn overlapping_writes_keep_both_sets_of_targets() {
         let mut tables = Tables::default();
-        tables.add(0..16, Known(vec![7]));
-        tables.add(8..32, Known(vec![5, 7]));
+        tables.add(0..16, Known(vec![7..8]));
+        tables.add(8..32, Known(vec![5..6, 7..8]));
         tables.add(32..40, Known(vec![]));
-        assert_eq!(all(&tables), [(0..32, Guessed(vec![5, 7]))]);
-        assert_eq!(tables.copy_of(&(24..64)), Some(Guessed(vec![5, 7])));
-        assert_eq!(tables.copy_of(&(32..64)), None);
+        tables.copy(&(24..64), &(100..140), true);
+        tables.copy(&(32..64), &(200..232), true);
+        let both = Guessed(vec![5..6, 7..8]);
+        assert_eq!(all(&tables), [(100..140, both.clone()), (0..32, both)]);
     }
 
     #[test]
     fn a_buffer_written_for_ever_is_read_again_instead_of_growing() {
         let mut tables = Tables::default();
-        (0..1000).for_each(|address| tables.add(0..8, Guessed(vec![address])));
+        (0..1000).for_each(|address| tables.add(0..8, Guessed(vec![address..address + 1])));
         assert_eq!(all(&tables), [(0..8, Unknown)]);
     }
 
@@ -206,8 +159,18 @@ mod tests {
         let mut tables = Tables::default();
         tables.add(0..8, Unknown);
         let scan_began = tables.stamp();
-        tables.add(8..16, Guessed(vec![3]));
+        tables.add(8..16, Guessed(vec![3..4]));
         tables.clear_up_to(&(0..16), scan_began);
-        assert_eq!(all(&tables), [(8..16, Guessed(vec![3]))]);
+        assert_eq!(all(&tables), [(8..16, Guessed(vec![3..4]))]);
+    }
+
+    #[test]
+    fn a_suspicion_follows_copies_until_the_memory_is_searched() {
+        let mut tables = Tables::default();
+        tables.suspect(&[0..8, 64..128]);
+        tables.copy(&(0..8), &(16..24), true);
+        tables.clear_up_to(&(0..8), tables.stamp());
+        assert_eq!(tables.suspicions(&(0..8)), None);
+        assert_eq!(tables.suspicions(&(16..24)), Some(Guessed(vec![64..128])));
     }
 }

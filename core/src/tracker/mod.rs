@@ -29,6 +29,17 @@ pub struct Block {
     pub held: bool,
 }
 
+impl Block {
+    /// False for a dropped tensor, and for the room between the tensors of an allocation.
+    pub fn is_in_use(&self) -> bool {
+        match self.kind {
+            Kind::Tensor => true,
+            Kind::Dropped => false,
+            Kind::Untracked => self.range == self.allocation,
+        }
+    }
+}
+
 /// What the framework last said of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -104,12 +115,24 @@ impl Tracker {
         Some(self.allocations.find(address, guard)?.range())
     }
 
+    /// The start of the first allocation that overlaps `range`.
+    pub fn first_allocation_in(&self, range: Range<u64>, guard: &Guard) -> Option<u64> {
+        (self.allocations).scan(range, Order::Ascending, guard, |it| Some(it.start()))
+    }
+
     /// Notes that a CUDA graph uses the allocation that contains `address`. From now on nothing in
     /// it is reported as dropped.
     pub fn hold(&self, address: u64, guard: &Guard) {
         if let Some(allocation) = self.allocations.find(address, guard) {
             self.ever_held.store(true, Relaxed);
             allocation.value().store(true, Relaxed);
+        }
+    }
+
+    /// Undoes every [`hold`](Self::hold) of the allocation that contains `address`.
+    pub fn let_go(&self, address: u64, guard: &Guard) {
+        if let Some(allocation) = self.allocations.find(address, guard) {
+            allocation.value().store(false, Relaxed);
         }
     }
 
@@ -181,6 +204,20 @@ impl Tracker {
             range,
             held,
         })
+    }
+
+    /// Visits the blocks that overlap `range`, in ascending order.
+    pub fn for_each_block(&self, range: Range<u64>, guard: &Guard, mut visit: impl FnMut(Block)) {
+        self.allocations
+            .for_each(range.clone(), guard, |allocation| {
+                let mut address = allocation.start().max(range.start);
+                while address < allocation.end().min(range.end)
+                    && let Some(block) = self.resolve(address, guard)
+                {
+                    address = block.range.end.max(address + 1);
+                    visit(block);
+                }
+            });
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use crate::{Error, Variable};
 type Header = FileHeader64<LE>;
 
 pub const MAGIC: [u8; 4] = elf::ELFMAG;
+const MALFORMED: Error = Error::Malformed("ELF table");
 
 /// The length of the cubin whose first bytes `prefix` hands out.
 pub fn length<'a>(prefix: impl Fn(u64) -> Option<&'a [u8]>) -> Option<u64> {
@@ -32,7 +33,7 @@ pub fn length<'a>(prefix: impl Fn(u64) -> Option<&'a [u8]>) -> Option<u64> {
 }
 
 pub fn variables(cubin: &[u8]) -> Result<Vec<Variable<'_>>, Error> {
-    read_symbols(cubin).map_err(|_| Error::Malformed("ELF table"))
+    read_symbols(cubin).map_err(|_| MALFORMED)
 }
 
 fn read_symbols(cubin: &[u8]) -> object::Result<Vec<Variable<'_>>> {
@@ -57,4 +58,35 @@ fn read_symbols(cubin: &[u8]) -> object::Result<Vec<Variable<'_>>> {
         }
     }
     Ok(variables)
+}
+
+pub fn uses_heap(cubin: &[u8]) -> Result<bool, Error> {
+    let search = || -> object::Result<bool> {
+        let sections = Header::parse(cubin)?.sections(LE, cubin)?;
+        let symbols = sections.symbols(LE, cubin, elf::SHT_SYMTAB)?;
+        let mut names = symbols.iter().map(|it| symbols.symbol_name(LE, it));
+        Ok(names.any(|name| name.is_ok_and(crate::is_allocator)))
+    };
+    search().map_err(|_| MALFORMED)
+}
+
+pub fn has_address(cubin: &[u8], is_address: impl Fn(u32) -> bool) -> Result<bool, Error> {
+    let search = || -> object::Result<bool> {
+        let sections = Header::parse(cubin)?.sections(LE, cubin)?;
+        for section in sections.iter() {
+            // From Volta on, an instruction is 16 bytes, and its constant is the second four.
+            let stride = match sections.section_name(LE, section)? {
+                name if name.starts_with(b".text") => 4,
+                name if name.starts_with(b".nv.constant") => 2,
+                _ => continue,
+            };
+            let halves = section.data(LE, cubin)?.as_chunks().0.iter();
+            let mut upper_halves = halves.skip(1).step_by(stride);
+            if upper_halves.any(|half| is_address(u32::from_le_bytes(*half))) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    };
+    search().map_err(|_| MALFORMED)
 }

@@ -1,13 +1,12 @@
-//! Lists the `__device__` variables of the images that programs load into CUDA.
-//!
-//! A kernel may keep a pointer in such a variable. The driver finds a variable by its name but
-//! cannot list them, so the names have to come from the cubin, fatbin or PTX itself.
+//! Finds where the images that programs load into CUDA may keep pointers: in `__device__` variables,
+//! on the device's heap, or in the code itself. The driver tells none of this.
 
 mod cubin;
 mod error;
 mod fatbin;
 mod ptx;
 
+use std::borrow::Cow;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::slice;
 
@@ -80,6 +79,34 @@ unsafe fn starts_with(start: *const u8, magic: [u8; 4]) -> bool {
         })
 }
 
+/// The cubin or PTX that the driver takes from `image` for `architecture` (90 for an H100).
+pub fn code_for(image: &[u8], architecture: u32) -> Result<Cow<'_, [u8]>, Error> {
+    if image.starts_with(&fatbin::MAGIC) {
+        fatbin::code_for(image, architecture)
+    } else {
+        Ok(Cow::Borrowed(image))
+    }
+}
+
+/// Whether a cubin or PTX calls `malloc`, as `new` does.
+pub fn uses_heap(code: &[u8]) -> Result<bool, Error> {
+    if code.starts_with(&cubin::MAGIC) {
+        cubin::uses_heap(code)
+    } else {
+        Ok(ptx::uses_heap(code))
+    }
+}
+
+/// Whether a cubin or PTX has a constant whose upper 32 bits satisfy `is_address`. Machine code holds
+/// the halves of a constant apart, so the lower one is not known.
+pub fn has_address(code: &[u8], is_address: impl Fn(u32) -> bool) -> Result<bool, Error> {
+    if code.starts_with(&cubin::MAGIC) {
+        cubin::has_address(code, is_address)
+    } else {
+        Ok(ptx::has_address(code, is_address))
+    }
+}
+
 /// The names of the variables in `image` that could hold a pointer, sorted and distinct.
 ///
 /// These are the variables in global memory of at least 8 bytes, static and managed ones included,
@@ -88,13 +115,7 @@ unsafe fn starts_with(start: *const u8, magic: [u8; 4]) -> bool {
 /// `architecture` (90 for an H100) selects the entry of a
 /// fatbin; no other entry is read.
 pub fn variable_names(image: &[u8], architecture: u32) -> Result<Vec<CString>, Error> {
-    let unpacked;
-    let code = if image.starts_with(&fatbin::MAGIC) {
-        unpacked = fatbin::code_for(image, architecture)?;
-        &unpacked
-    } else {
-        image
-    };
+    let code = &*code_for(image, architecture)?;
     let mut variables = if code.starts_with(&cubin::MAGIC) {
         cubin::variables(code)?
     } else {
@@ -121,6 +142,11 @@ pub fn variable_names(image: &[u8], architecture: u32) -> Result<Vec<CString>, E
         .iter()
         .map(|variable| CString::new(variable.name).map_err(|_| Error::Malformed("name")))
         .collect()
+}
+
+/// The driver links these functions in as it loads a module.
+fn is_allocator(name: &[u8]) -> bool {
+    matches!(name, b"malloc" | b"__nv_aligned_device_malloc_impl")
 }
 
 /// A variable in global memory that an image defines.

@@ -39,6 +39,40 @@ pub fn variables(text: &[u8]) -> Result<Vec<Variable<'_>>, Error> {
     Ok(variables)
 }
 
+pub fn uses_heap(text: &[u8]) -> bool {
+    Tokens { rest: text }.any(crate::is_allocator)
+}
+
+pub fn has_address(text: &[u8], is_address: impl Fn(u32) -> bool) -> bool {
+    // A structure's initial value is a list of bytes, with no zeros at its end.
+    let mut last_bytes = 0;
+    Tokens { rest: text }.any(|token| {
+        let values = match (literal(token), token) {
+            (Some(value), _) => {
+                last_bytes = last_bytes >> 8 | value << 56;
+                [value, last_bytes]
+            }
+            (None, b",") => return false,
+            (None, b"}") => [0, std::mem::take(&mut last_bytes) >> 16],
+            (None, _) => {
+                last_bytes = 0;
+                return false;
+            }
+        };
+        let mut upper_halves = values.into_iter().map(|value| (value >> 32) as u32);
+        upper_halves.any(|half| half != 0 && is_address(half))
+    })
+}
+
+fn literal(token: &[u8]) -> Option<u64> {
+    match token.strip_suffix(b"U").unwrap_or(token) {
+        [b'0', b'x' | b'X', digits @ ..] => {
+            u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+        }
+        digits => number(digits),
+    }
+}
+
 /// Reads what follows `.global`, up to and including the semicolon.
 fn read_declaration<'a>(
     tokens: &mut Peekable<Tokens<'a>>,

@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use ulms_core::arena::SMALL_ALIGNMENT;
 use ulms_core::epoch::pin;
 use ulms_core::trace::Record;
 use ulms_core::tracker::Tracker;
@@ -19,12 +18,27 @@ static HIGHEST: AtomicU64 = AtomicU64::new(0);
 /// Holds every address that a kernel could be given, and so rules out most words at a glance.
 pub fn window() -> Range<u64> {
     // A pointer just outside a block is a use of the block too.
-    LOWEST.load(Relaxed).saturating_sub(SMALL_ALIGNMENT)..HIGHEST.load(Relaxed).saturating_add(1)
+    LOWEST.load(Relaxed).saturating_sub(MARGIN)..HIGHEST.load(Relaxed).saturating_add(1)
 }
 
 pub fn widen_window(range: &Range<u64>) {
     LOWEST.fetch_min(range.start, Relaxed);
     HIGHEST.fetch_max(range.end, Relaxed);
+}
+
+/// How far before its block a pointer may lie.
+const MARGIN: u64 = ulms_core::reach::LONGEST_ROW;
+
+/// Whether any allocation overlaps `range`.
+pub fn is_any_allocated(range: Range<u64>) -> bool {
+    let window = window();
+    range.start < window.end
+        && window.start < range.end
+        && TRACKER.first_allocation_in(range, &pin()).is_some()
+}
+
+pub fn is_near_allocation(address: u64) -> bool {
+    is_any_allocated(address - 1..address + MARGIN)
 }
 
 /// Makes a range known as one that tensors may be carved from.

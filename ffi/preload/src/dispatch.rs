@@ -1,7 +1,6 @@
 //! The path of every call that queues work: straight to the driver while the job fits, and
 //! otherwise through the engine.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::CUresult;
@@ -9,13 +8,9 @@ use ulms_core::gate::{Gate, Pass};
 
 use crate::driver::{Result, Stream};
 use crate::work::Work;
-use crate::{paged, recorder, unified};
+use crate::{captures, paged, recorder, unified};
 
 pub static GATE: Gate = Gate::new();
-
-/// Graph captures under way. It changes rarely, so it takes the strongest ordering: a capture is
-/// counted before it begins, and no thread may miss that.
-static CAPTURES: AtomicUsize = AtomicUsize::new(0);
 
 /// How often a thread that finds the gate halted looks again. Halts are rare and take milliseconds.
 const HALT_POLL: Duration = Duration::from_micros(100);
@@ -53,7 +48,7 @@ fn submit_work(
     call: &dyn Fn() -> CUresult,
     work: &Work,
 ) -> CUresult {
-    match (is_captured(stream), work) {
+    match (captures::include(stream), work) {
         (Ok(false), _) => {}
         // Nothing runs now, and the graph is read when it is instantiated.
         (Ok(true), Work::Transfers(transfers)) if pass.is_tracked() => {
@@ -106,25 +101,4 @@ impl Drop for Halt {
     fn drop(&mut self) {
         GATE.resume();
     }
-}
-
-pub fn is_any_capturing() -> bool {
-    CAPTURES.load(SeqCst) > 0
-}
-
-/// Whether work for `stream` goes into a graph.
-#[inline]
-pub fn is_captured(stream: Stream) -> Result<bool> {
-    Ok(is_any_capturing() && stream.is_capturing()?)
-}
-
-/// Call before the driver begins a capture.
-pub fn capture_begins() {
-    CAPTURES.fetch_add(1, SeqCst);
-}
-
-/// Call after a capture has ended, or has failed to begin.
-pub fn capture_ended() {
-    // One that began by a call newer than our table was never counted.
-    let _ = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
 }

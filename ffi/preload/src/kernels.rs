@@ -1,20 +1,23 @@
 //! What is known of each kernel: its name, the layout of its arguments, and its module.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use cuda_sys_shim::cuda::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use ulms_core::arguments::find_addresses;
-use ulms_core::tables::{Habits, Position};
+use ulms_core::reach::Offsets;
+use ulms_core::tables::Habits;
 
 use crate::driver::{Result, output};
 use crate::modules::{self, Module};
-use crate::runtime::lock;
-use crate::work::{Launch, Word};
+use crate::runtime::{lock, settings};
+use crate::{doubts, origins};
 
 static KERNELS: LazyLock<Mutex<FxHashMap<usize, Arc<Kernel>>>> = LazyLock::new(Mutex::default);
+/// Relaxed: a kernel's first launches read their blocks whatever an upload made of this.
+static IS_ANY_CUSTOM: AtomicBool = AtomicBool::new(false);
 
 pub struct Kernel {
     pub name: String,
@@ -24,15 +27,39 @@ pub struct Kernel {
     pub module: Option<Arc<Module>>,
     /// Its type names a reverse iterator, which holds the address just past its block.
     pub takes_end_pointers: bool,
+    /// It is not from a library that is known to keep its pointers plain.
+    pub is_custom: bool,
     pub habits: Mutex<Habits>,
-    /// The parameters that are wide enough to hold an address.
-    parameters: Vec<Parameter>,
+    pub offsets: Mutex<Offsets>,
+    /// Those that are wide enough to hold an address or, in a custom kernel, an offset.
+    pub parameters: Vec<Parameter>,
+    /// Relaxed: the thread that finds the reason acts on it itself.
+    is_doubted: AtomicBool,
 }
 
-struct Parameter {
-    index: usize,
-    offset: usize,
-    bytes: usize,
+pub struct Parameter {
+    pub index: usize,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+impl Kernel {
+    /// From now on it runs with all memory mapped.
+    pub fn doubt(&self, reason: &str) {
+        if !self.is_doubted.swap(true, Relaxed) {
+            log!(Info, "{} runs with all memory mapped: {reason}", self.name);
+        }
+    }
+
+    #[inline]
+    pub fn is_doubted(&self) -> bool {
+        self.is_doubted.load(Relaxed) || (self.is_custom && doubts::has_any())
+    }
+}
+
+/// Whether a custom kernel has been seen. Until then, uploads need no close reading.
+pub fn is_any_custom() -> bool {
+    IS_ANY_CUSTOM.load(Relaxed)
 }
 
 /// Handles are reused after an unload or the end of a context.
@@ -40,74 +67,8 @@ pub fn forget_all() {
     lock(&KERNELS).clear();
 }
 
-/// Reads a launch's arguments. `None` if the driver does not know the kernel.
-///
-/// # Safety
-/// `parameters` and `extra` are as `cuLaunchKernel` requires.
-pub unsafe fn read_launch(
-    handle: CUfunction,
-    parameters: *mut *mut c_void,
-    extra: *mut *mut c_void,
-) -> Option<Launch> {
-    let mut launch = Launch {
-        kernel: find(handle)?,
-        words: Default::default(),
-    };
-    let window = crate::blocks::window();
-    let mut scan = |start: *const c_void, bytes: usize, offset: usize| {
-        if start.is_null() {
-            return;
-        }
-        // SAFETY: the driver is about to read the same bytes.
-        let bytes = unsafe { std::slice::from_raw_parts(start.cast(), bytes) };
-        find_addresses(bytes, offset as u64, &window, |within, address| {
-            launch.words.push(Word {
-                position: ((offset + within) / 8) as Position,
-                address,
-            });
-        });
-    };
-    if !parameters.is_null() {
-        for parameter in &launch.kernel.parameters {
-            // SAFETY: the array has an entry for each of the kernel's parameters.
-            scan(
-                unsafe { *parameters.add(parameter.index) },
-                parameter.bytes,
-                parameter.offset,
-            );
-        }
-    } else if !extra.is_null() {
-        // SAFETY: the caller's.
-        let (start, bytes) = unsafe { packed_arguments(extra) };
-        scan(start, bytes, 0);
-    }
-    Some(launch)
-}
-
-/// # Safety
-/// `extra` is a list of keys and values that ends in `CU_LAUNCH_PARAM_END`.
-unsafe fn packed_arguments(mut extra: *mut *mut c_void) -> (*const c_void, usize) {
-    let (mut start, mut bytes) = (std::ptr::null_mut(), 0);
-    loop {
-        // SAFETY: each of these two keys has a value after it, the size being given by address.
-        unsafe {
-            match u32::try_from(extra.read() as usize) {
-                Ok(CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT) => start = *extra.add(1),
-                Ok(CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT) => {
-                    bytes = (*extra.add(1))
-                        .cast::<usize>()
-                        .as_ref()
-                        .copied()
-                        .unwrap_or(0);
-                }
-                _ => return (start, bytes),
-            }
-            extra = extra.add(2);
-        }
-    }
-}
-
-fn find(handle: CUfunction) -> Option<Arc<Kernel>> {
+/// `None` if the driver does not know the kernel.
+pub fn find(handle: CUfunction) -> Option<Arc<Kernel>> {
     if let Some(kernel) = lock(&KERNELS).get(&(handle as usize)) {
         return Some(kernel.clone());
     }
@@ -151,17 +112,35 @@ fn inspect(handle: Handle) -> Result<Kernel> {
     let name = unsafe { CStr::from_ptr(name) }
         .to_string_lossy()
         .into_owned();
-    Ok(Kernel {
-        parameters: parameters(handle)?,
+    let module = module(handle);
+    let is_custom = module.as_ref().is_none_or(|module| module.is_custom)
+        && !origins::is_generated(&name)
+        && !cfg!(feature = "unprotected");
+    let kernel = Kernel {
+        parameters: parameters(handle, if is_custom { 4 } else { 8 })?,
         kind: FxBuildHasher.hash_one(&name),
-        module: module(handle),
         takes_end_pointers: name.contains("reverse_iterator"),
+        is_custom,
         habits: Mutex::default(),
+        offsets: Mutex::default(),
+        is_doubted: AtomicBool::new(false),
+        module,
         name,
-    })
+    };
+    if is_custom {
+        IS_ANY_CUSTOM.store(true, Relaxed);
+        modules::read_small_custom_ones();
+        if (kernel.module.as_ref()).is_some_and(|module| module.has_address()) {
+            kernel.doubt("an address is compiled into it");
+        }
+    }
+    if settings().map_all_for.include(&kernel.name) {
+        kernel.doubt("that was asked for");
+    }
+    Ok(kernel)
 }
 
-fn parameters(handle: Handle) -> Result<Vec<Parameter>> {
+fn parameters(handle: Handle, least_bytes: usize) -> Result<Vec<Parameter>> {
     let mut parameters = Vec::new();
     for index in 0.. {
         let (mut offset, mut bytes) = (0, 0);
@@ -181,7 +160,7 @@ fn parameters(handle: Handle) -> Result<Vec<Parameter>> {
             break;
         }
         status.check()?;
-        if bytes >= size_of::<u64>() {
+        if bytes >= least_bytes {
             parameters.push(Parameter {
                 index,
                 offset,

@@ -9,15 +9,20 @@
 #[macro_use]
 mod log;
 
+mod arguments;
+mod batches;
 mod blocks;
 mod calls;
+mod captures;
 mod dispatch;
+mod doubts;
 mod driver;
 mod framework;
 mod interpose;
 mod kernels;
 mod libraries;
 mod modules;
+mod origins;
 mod paged;
 mod recorder;
 mod runtime;

@@ -1,20 +1,26 @@
-//! The global variables of loaded modules and libraries, where kernels may keep addresses.
+//! Loaded modules and libraries, and where their kernels may keep addresses.
 
 use std::ffi::{CStr, CString};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Once, Weak};
 
 use cuda_sys_shim::cuda::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::doubts::Doubt;
 use crate::driver::{Context, Result, device_attribute, output};
-use crate::interpose::segment_at;
+use crate::interpose::{Segment, segment_at};
 use crate::runtime::lock;
 use crate::work::span;
+use crate::{blocks, origins};
 
 /// By the handle of a module or library, and by each handle taken from a library.
 static MODULES: LazyLock<Mutex<FxHashMap<usize, Arc<Module>>>> = LazyLock::new(Mutex::default);
+
+/// Custom modules that have not been read, and that take only a moment to.
+static SMALL_AND_UNREAD: Mutex<Vec<Weak<Module>>> = Mutex::new(Vec::new());
+const MOST_SMALL_BYTES: usize = 1 << 20;
 
 /// The two kinds of handle that loading gives.
 #[derive(Clone, Copy)]
@@ -37,6 +43,8 @@ impl From<CUlibrary> for Loaded {
 
 pub struct Module {
     loaded: Loaded,
+    /// It is not a known library's.
+    pub is_custom: bool,
     variables: Mutex<Variables>,
     /// Changed under the lock. Relaxed: the program orders asking for a variable before its use.
     has_none: AtomicBool,
@@ -52,6 +60,7 @@ struct Variables {
     /// An image that outlives the module, left unread until a paged launch needs it.
     unread: Option<Unread>,
     is_unreadable: bool,
+    has_address: bool,
     names: Vec<CString>,
     /// A library has a copy of its variables in each context.
     places: Vec<(Context, Arc<[Range<u64>]>)>,
@@ -69,14 +78,14 @@ struct Unread {
 }
 
 impl Unread {
-    fn file_of(start: usize) -> Option<(u64, CString)> {
-        let segment = segment_at(start as _).filter(|segment| !segment.is_writable)?;
-        Some((segment.base, segment.path.into()))
+    fn segment_of(start: usize) -> Option<Segment> {
+        segment_at(start as _).filter(|segment| !segment.is_writable)
     }
 
     fn image(&self) -> Option<&[u8]> {
+        let segment = Self::segment_of(self.start)?;
         // SAFETY: the file is still loaded where it was, and these bytes of it never change.
-        (Self::file_of(self.start)? == self.file)
+        ((segment.base, segment.path) == (self.file.0, &*self.file.1))
             .then(|| unsafe { std::slice::from_raw_parts(self.start as _, self.bytes) })
     }
 }
@@ -87,22 +96,38 @@ pub fn add(loaded: Loaded, image: Option<&[u8]>) {
         is_unreadable: image.is_none(),
         ..Variables::default()
     };
+    let segment = image.and_then(|image| Unread::segment_of(image.as_ptr() as usize));
+    let file = (segment.as_ref()).map(|segment| (segment.base, segment.path.into()));
+    let is_custom = !origins::is_known_image(segment);
     if let Some(image) = image {
         let (start, bytes) = (image.as_ptr() as usize, image.len());
-        match Unread::file_of(start) {
+        match file {
             Some(file) => variables.unread = Some(Unread { start, bytes, file }),
-            None => variables.read(image),
+            None => variables.read(image, is_custom, false),
         }
     }
+    let is_small = (variables.unread.as_ref()).is_some_and(|it| it.bytes <= MOST_SMALL_BYTES);
+    let module = Arc::new(Module {
+        loaded,
+        is_custom,
+        variables: Mutex::new(variables),
+        has_none: AtomicBool::new(false),
+    });
+    if is_custom && is_small {
+        let mut unread = lock(&SMALL_AND_UNREAD);
+        if unread.len() == unread.capacity() {
+            unread.retain(|module| module.strong_count() > 0);
+        }
+        unread.push(Arc::downgrade(&module));
+    }
     let (Loaded::Module(handle) | Loaded::Library(handle)) = loaded;
-    lock(&MODULES).insert(
-        handle,
-        Arc::new(Module {
-            loaded,
-            variables: Mutex::new(variables),
-            has_none: AtomicBool::new(false),
-        }),
-    );
+    lock(&MODULES).insert(handle, module);
+}
+
+/// One module's kernels may have filled the heap, while the job fitted, for those of another.
+pub fn read_small_custom_ones() {
+    let unread = std::mem::take(&mut *lock(&SMALL_AND_UNREAD));
+    (unread.iter().filter_map(Weak::upgrade)).for_each(|module| drop(module.read()));
 }
 
 /// Notes that the handle `part` was taken from `whole`.
@@ -148,15 +173,25 @@ impl Module {
         self.has_none.load(Relaxed)
     }
 
-    /// Where the variables are in `context`. `None` if that cannot be known.
-    pub fn variables(&self, context: Context) -> Option<Arc<[Range<u64>]>> {
+    fn read(&self) -> MutexGuard<'_, Variables> {
         let mut variables = lock(&self.variables);
         if let Some(unread) = variables.unread.take() {
             match unread.image() {
-                Some(image) => variables.read(image),
+                Some(image) => variables.read(image, self.is_custom, true),
                 None => variables.is_unreadable = true,
             }
         }
+        variables
+    }
+
+    /// Whether an address of the program's memory is compiled into it.
+    pub fn has_address(&self) -> bool {
+        self.read().has_address
+    }
+
+    /// Where the variables are in `context`. `None` if that cannot be known.
+    pub fn variables(&self, context: Context) -> Option<Arc<[Range<u64>]>> {
+        let mut variables = self.read();
         if variables.is_unreadable {
             return None;
         }
@@ -228,18 +263,38 @@ impl Module {
 }
 
 impl Variables {
-    fn read(&mut self, image: &[u8]) {
+    fn read(&mut self, image: &[u8], is_custom: bool, is_from_file: bool) {
         // A library can be loaded with no context; the cubins of one image have the same variables.
         let device = Context::current().and_then(Context::device).unwrap_or(0);
         let version = |part| device_attribute(device, part).unwrap_or(0) as u32;
         let architecture = 10 * version(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
             + version(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-        match ulms_images::variable_names(image, architecture) {
+        let is_address = |upper_half: u32| {
+            // The long jumps of a large kernel look the same, and files seldom hold addresses.
+            let may_be_jump = is_from_file && upper_half.is_multiple_of(16);
+            let start = u64::from(upper_half) << 32;
+            !may_be_jump && blocks::is_any_allocated(start..start.saturating_add(1 << 32))
+        };
+        let mut read = || {
+            let code = ulms_images::code_for(image, architecture)?;
+            if is_custom {
+                self.has_address = ulms_images::has_address(&code, is_address)?;
+                if ulms_images::uses_heap(&code)? {
+                    // Objects on the heap outlive their module.
+                    static ONCE: Once = Once::new();
+                    ONCE.call_once(|| {
+                        std::mem::forget(Doubt::new("kernels use the device's heap"))
+                    });
+                }
+            }
+            ulms_images::variable_names(&code, architecture)
+        };
+        match read() {
             Ok(names) => self.names.extend(names),
             Err(error) => {
                 log!(
                     Info,
-                    "a module's variables cannot be listed ({error}), so its kernels page slowly"
+                    "a module cannot be read ({error}), so its kernels page slowly"
                 );
                 self.is_unreadable = true;
             }

@@ -13,6 +13,9 @@ static COUNTERS: OnceLock<&'static Counters> = OnceLock::new();
 /// Set in a forked child before it has a second thread, so Relaxed is enough.
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
 
+/// A panic may have left some state half changed. Relaxed: that state's own lock orders it.
+static IS_BROKEN: AtomicBool = AtomicBool::new(false);
+
 /// Read when first needed, so that a program which never uses CUDA is left alone.
 #[inline]
 pub fn settings() -> &'static Settings {
@@ -68,15 +71,37 @@ pub fn before_driver_exits(handler: extern "C" fn()) {
 #[inline]
 pub fn guard<T>(on_panic: T, body: impl FnOnce() -> T) -> T {
     let body = || {
-        // Lets the tests check every export's guard.
-        #[cfg(debug_assertions)]
-        assert!(std::env::var_os("ULMS_DEBUG_PANIC").is_none());
+        panic_if_asked("exports");
         body()
     };
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(on_panic)
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| {
+        break_down();
+        on_panic
+    })
 }
 
-/// A panic has already failed one call; refusing the lock would fail all the others.
+/// Lets the tests make a debug build panic at `place`.
+#[inline]
+pub fn panic_if_asked(place: &str) {
+    debug_assert!(std::env::var_os("ULMS_DEBUG_PANIC").is_none_or(|asked| asked != place));
+}
+
+#[cold]
+pub fn break_down() {
+    if !IS_BROKEN.swap(true, Relaxed) {
+        crate::log::write_line(format_args!(
+            "an internal error has stopped ulms; CUDA calls now fail rather than risk wrong data"
+        ));
+    }
+}
+
+/// After a panic, nothing that we know of the program's memory can be trusted.
+#[inline]
+pub fn is_broken() -> bool {
+    IS_BROKEN.load(Relaxed)
+}
+
+/// After a panic the hooks refuse every call, so only the work at exit finds a lock poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,10 +3,15 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use ulms_core::epoch::pin;
+use ulms_core::reach::{Integer, for_each_neighbour};
 use ulms_core::small_list::SmallList;
 use ulms_core::tables::{Habits, Position};
+use ulms_core::tracker::{Block, Kind};
 
+use crate::blocks::TRACKER;
 use crate::kernels::Kernel;
+use crate::runtime::lock;
 
 #[expect(
     clippy::large_enum_variant,
@@ -36,6 +41,14 @@ impl Work {
         }
     }
 
+    pub fn kernels(&self) -> &[Arc<Kernel>] {
+        match self {
+            Self::Launch(launch) => std::slice::from_ref(&launch.kernel),
+            Self::Graph(graph) => &graph.nodes.kernels,
+            Self::Transfers(_) | Self::Opaque => &[],
+        }
+    }
+
     /// Tells like from unlike in the sequence of operations.
     pub fn kind(&self) -> u64 {
         let is_fill = |transfer: &Transfer| matches!(transfer.from, Source::Pattern);
@@ -52,6 +65,41 @@ impl Work {
 pub struct Launch {
     pub kernel: Arc<Kernel>,
     pub words: SmallList<Word, 32>,
+    /// For a custom kernel: its arguments read as numbers, and those that are surely pointers.
+    pub integers: Vec<Integer>,
+    pub pointers: Vec<u64>,
+}
+
+impl Launch {
+    /// Visits an address in each block that the kernel may reach although no word lies in it. With
+    /// `is_deferred` it is part of a graph.
+    #[inline]
+    pub fn for_each_implied(&self, is_deferred: bool, mut visit: impl FnMut(Position, u64)) {
+        let words = || self.words.iter().map(|word| (word.position, word.address));
+        if self.kernel.takes_end_pointers {
+            words().for_each(|(position, address)| visit(position, address - 1));
+        }
+        if !self.kernel.is_custom {
+            return;
+        }
+        let guard = &pin();
+        for (position, address) in words() {
+            for_each_neighbour(&TRACKER, address, guard, |block| {
+                if block.is_in_use() || (is_deferred && block.kind == Kind::Dropped) {
+                    visit(position, block.range.start);
+                }
+            });
+        }
+        let visit = |position, block: Block| visit(position, block.range.start);
+        lock(&self.kernel.offsets).follow(
+            &TRACKER,
+            words(),
+            &self.integers,
+            is_deferred,
+            guard,
+            visit,
+        );
+    }
 }
 
 /// Eight bytes of a kernel's arguments that look like an address.
@@ -67,7 +115,7 @@ pub struct Transfer {
     /// Empty for an array, which has no address.
     pub to: Range<u64>,
     pub from: Source,
-    /// False if the ranges span rows with gaps between them.
+    /// False if some of what `to` held remains, as between rows.
     pub is_dense: bool,
 }
 
@@ -134,6 +182,8 @@ pub struct Nodes {
     pub kernels: Vec<Arc<Kernel>>,
     /// From the kernels' arguments.
     pub addresses: Vec<u64>,
+    /// The words and the sure pointers of each custom kernel.
+    pub custom: Vec<(Vec<u64>, Vec<u64>)>,
     pub transfers: Vec<Transfer>,
     pub is_opaque: bool,
 }
@@ -142,6 +192,7 @@ impl Nodes {
     pub fn extend(&mut self, other: &Self) {
         self.kernels.extend_from_slice(&other.kernels);
         self.addresses.extend_from_slice(&other.addresses);
+        self.custom.extend_from_slice(&other.custom);
         self.transfers.extend_from_slice(&other.transfers);
         self.is_opaque |= other.is_opaque;
     }

@@ -6,6 +6,7 @@
 mod amount;
 mod counters;
 mod host_memory;
+mod kernel_names;
 mod output_path;
 mod published;
 mod settings;
@@ -13,5 +14,6 @@ mod settings;
 pub use amount::{Amount, Size};
 pub use counters::Counters;
 pub use host_memory::usable_host_memory;
+pub use kernel_names::KernelNames;
 pub use output_path::{anchor_path, expand_path};
 pub use settings::{Analysis, Engine, LogLevel, Packing, Problem, Settings, variable};

@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::Amount;
 use crate::host_memory::{local_ranks, usable_host_memory};
+use crate::{Amount, KernelNames};
 
 /// The names of the variables.
 pub mod variable {
@@ -23,6 +23,8 @@ pub mod variable {
     pub const HOST_MEMORY: &str = "ULMS_HOST_MEMORY";
     /// Sets [`log_level`](crate::Settings::log_level).
     pub const LOG_LEVEL: &str = "ULMS_LOG_LEVEL";
+    /// Sets [`map_all_for`](crate::Settings::map_all_for).
+    pub const MAP_ALL_FOR: &str = "ULMS_MAP_ALL_FOR";
     /// Sets [`packing`](crate::Settings::packing).
     pub const PACKING: &str = "ULMS_PACKING";
     /// Sets [`stats`](crate::Settings::stats).
@@ -132,6 +134,8 @@ pub struct Settings {
     pub engine: Engine,
     /// When to pack pages.
     pub packing: Packing,
+    /// The kernels that run with all memory mapped.
+    pub map_all_for: KernelNames,
     /// A fixed share of the device, from 1 to 100 percent.
     pub gpu_memory_factor: Option<u32>,
     /// How much to say on standard error.
@@ -184,6 +188,9 @@ impl Settings {
                 .unwrap_or_default(),
             packing: reader
                 .parse(variable::PACKING, str::parse)
+                .unwrap_or_default(),
+            map_all_for: reader
+                .parse(variable::MAP_ALL_FOR, str::parse)
                 .unwrap_or_default(),
             gpu_memory_factor: reader.parse(variable::GPU_MEMORY_FACTOR, parse_factor),
             log_level: reader

@@ -48,6 +48,9 @@ exports! {
     };
     cuGraphNodeGetType 10000 => |c, it, output| give(output, || Ok(c.nodes.find(it)?.work.node_type()));
     cuGraphKernelNodeGetParams_v2 12000 => |c, node, output| give(output, || kernel_of(c, node));
+    cuGraphKernelNodeGetAttribute 11000 => |c, node, _, output| {
+        give(output, || kernel_of(c, node).map(|_| Default::default()))
+    };
     cuGraphMemcpyNodeGetParams 10000 => |c, node, output| match &c.nodes.find(node)?.work {
         Work::Copy(transfer) => give(output, || Ok(transfer.description)),
         _ => Err(CUDA_ERROR_INVALID_VALUE),

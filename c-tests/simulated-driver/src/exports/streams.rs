@@ -2,11 +2,11 @@
 
 use cuda_sys_shim::cuda::*;
 
-use super::{give, offer, take};
+use super::{give, list, offer, take};
 use crate::driver::Call;
 use crate::stream::Role;
 use crate::work::{Comparison, Value, Work};
-use crate::{Outcome, valid};
+use crate::{Outcome, require, valid};
 
 exports! {
     cuStreamCreate 2000 => |c, output, flags| give(output, || c.create_stream(flags));
@@ -45,6 +45,15 @@ exports! {
     cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz 11070 => |c, stream, address, wanted, how| {
         let work = Work::WaitValue(value(c, address, wanted)?, Comparison(how));
         c.submit(stream, work)
+    };
+    cuStreamBatchMemOp_v2 | cuStreamBatchMemOp_v2_ptsz 11070 => |c, stream, count, operations, _| {
+        list(operations, count as usize)?.iter().try_for_each(|operation| {
+            let it = operation.atomicReduction;
+            let is_modelled = (it.operation, it.reductionOp, it.dataType)
+                == (CU_STREAM_MEM_OP_ATOMIC_REDUCTION, CU_STREAM_ATOMIC_REDUCTION_OP_ADD, CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_32);
+            require(is_modelled, CUDA_ERROR_NOT_SUPPORTED)?;
+            value(c, it.address, it.value as u32).and_then(|it| c.submit(stream, Work::AddValue(it)))
+        })
     };
 
     cuEventCreate 2000 => |c, output, flags| give(output, || c.create_event(flags));

@@ -24,6 +24,18 @@ pub struct Actor<'a> {
     pub settled: Clock,
     pub queued_at: u64,
     pub is_copy: bool,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A kernel or a fill of the program's.
+    Program,
+    /// A kernel that no pager can order its moves around. Only what hardware notices stops it.
+    Unseen,
+    /// Taking a page to or from the host, which the program must not be able to watch.
+    Move,
+    Other,
 }
 
 pub struct Access {
@@ -103,6 +115,10 @@ pub struct Bus<'a> {
 impl Bus<'_> {
     fn permit(&self, region: &Region, writes: bool) -> Result<(), &'static str> {
         let Actor { owner, is_copy, .. } = self.actor;
+        let is_programs = |start| self.memory.used_by_program.contains(start);
+        if self.actor.purpose == Purpose::Move && self.memory.views_of(region).any(is_programs) {
+            return Err("is still mapped for the program while it moves");
+        }
         let allowed = match &region.kind {
             Kind::Mapped(mapping) => return mapping.permit(&self.actor, writes),
             Kind::Pinned(_) | Kind::Registered(_) | Kind::Managed(_) => true,
@@ -132,7 +148,11 @@ impl Bus<'_> {
         while done < size {
             let address = start + done;
             let fault = |reason| Fault { address, reason };
-            let (base, region) = self.memory.region(address).ok_or(fault("is not mapped"))?;
+            let (base, _) = self.memory.region(address).ok_or(fault("is not mapped"))?;
+            if let Purpose::Program | Purpose::Unseen = self.actor.purpose {
+                self.memory.used_by_program.insert(base);
+            }
+            let region = &self.memory.regions[&base];
             self.permit(region, writes).map_err(fault)?;
             let (backing, offset) = (&region.backing, address - base);
             let length = (backing.size - offset).min(size - done);
@@ -143,7 +163,7 @@ impl Bus<'_> {
             if let Kind::Managed(_) = region.kind {
                 self.memory
                     .touch_managed(address, length, &self.actor, writes);
-            } else {
+            } else if self.actor.purpose != Purpose::Unseen {
                 let history = &mut backing.history.borrow_mut();
                 self.actor
                     .record(history, offset..offset + length, writes)

@@ -16,7 +16,7 @@ use cuda_sys_shim::cuda::*;
 pub use allocation::GraphMemory;
 use allocation::Pool;
 use backing::{Backing, Meter, Span};
-pub use bus::{Actor, Bus, Fault};
+pub use bus::{Actor, Bus, Fault, Purpose};
 use managed::Managed;
 pub use pointer::Attribute;
 pub use virtual_memory::GRANULARITY;
@@ -78,6 +78,8 @@ pub struct Memory {
     regions: BTreeMap<u64, Region>,
     regions_made: u64,
     reservations: BTreeMap<u64, Span>,
+    /// Where the regions began that the program's kernels and fills have used.
+    used_by_program: BTreeSet<u64>,
     handles: Table<c_void, Handle>,
     pools: Table<CUmemPoolHandle_st, Pool>,
     /// The linear memory behind each texture object.
@@ -96,6 +98,7 @@ impl Memory {
             regions: BTreeMap::new(),
             regions_made: 0,
             reservations: BTreeMap::new(),
+            used_by_program: BTreeSet::new(),
             handles: Table::new(11, CUDA_ERROR_INVALID_VALUE),
             pools: Table::new(12, CUDA_ERROR_INVALID_VALUE),
             textures: Table::new(13, CUDA_ERROR_INVALID_VALUE),
@@ -174,6 +177,22 @@ impl Memory {
             .region(address)
             .map(|(start, it)| start + it.backing.size));
         end.is_some_and(|end| size <= end - address)
+    }
+
+    /// The starts of the regions that show the same memory as this one, itself included.
+    fn views_of(&self, region: &Region) -> impl Iterator<Item = &u64> {
+        let same = (self.regions.iter()).filter(|(_, it)| Rc::ptr_eq(&it.backing, &region.backing));
+        same.map(|(start, _)| start)
+    }
+
+    /// Whether the address is the only one of some mapped host memory, as a pager keeps it.
+    pub fn is_slot(&self, address: u64) -> bool {
+        self.region(address).is_some_and(|(start, region)| {
+            matches!(region.kind, Kind::Mapped(_))
+                && region.backing.place == Place::Host
+                && !self.used_by_program.contains(&start)
+                && self.views_of(region).count() == 1
+        })
     }
 
     pub fn is_pinned(&self, address: u64) -> bool {

@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use cuda_sys_shim::cuda::*;
 
 use super::backing::{Backing, HOST_PAGE, Span};
-use super::{Actor, Kind, Memory, Place, Region};
+use super::{Actor, Kind, Memory, Place, Purpose, Region};
 use crate::driver::Driver;
 use crate::settings::MAX_DEVICES;
 use crate::{Outcome, require, valid};
@@ -52,8 +52,9 @@ impl Mapping {
             .next()
             .filter(|_| actor.is_copy);
         match self.devices[actor.owner.device].as_ref().or(staged) {
+            None if actor.purpose == Purpose::Unseen => Err("is not mapped"),
             None => Err("this device has no access to"),
-            Some(grant) if grant.since > actor.queued_at => {
+            Some(grant) if grant.since > actor.queued_at && actor.purpose != Purpose::Unseen => {
                 Err("is moving: it was mapped after the work was queued")
             }
             Some(grant) if writes && grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READ => {

@@ -4,7 +4,7 @@ use cuda_sys_shim::cuda::*;
 
 use crate::driver::{self, Context, Result, output};
 use crate::interpose::{self, Call, Real};
-use crate::{kernels, modules, paged, recorder, runtime, unified};
+use crate::{captures, kernels, modules, paged, recorder, runtime, unified};
 
 pub fn initialize(call: &Call<impl Real>) -> Result {
     call.forward()?;
@@ -69,6 +69,7 @@ fn end(
     recorder::wait_for_times();
     if paged::around_end_of(context, || call().map(|()| has_ended()))? {
         paged::ipc::forget_context(context);
+        captures::forget_context(context);
         kernels::forget_all();
         modules::forget_context(context);
         recorder::forget_context(context);

@@ -10,11 +10,13 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::graph_memory::{self, Holder};
 use super::transfer::{self, Shape};
+use crate::doubts::Doubt;
 use crate::driver::{Result, output};
 use crate::interpose::{Call, Real};
+use crate::paged::{self, Pin};
 use crate::runtime::lock;
 use crate::work::{Graph, Nodes, Transfer, Work};
-use crate::{dispatch, kernels, paged};
+use crate::{arguments, batches, dispatch};
 
 static EXECUTABLES: LazyLock<Mutex<FxHashMap<usize, Executable>>> = LazyLock::new(Mutex::default);
 
@@ -27,6 +29,8 @@ struct Executable {
     /// The two together, as of the last launch.
     joined: Arc<Graph>,
     is_stale: bool,
+    /// Set if a kernel can launch it, with no call that we see.
+    doubt: Option<Doubt>,
 }
 
 impl Executable {
@@ -72,7 +76,7 @@ pub trait Part: Copy {
         let mut nodes = Nodes::default();
         // SAFETY: the caller's.
         let outcome = unsafe { self.add_to(&mut nodes) };
-        nodes.is_opaque = outcome.is_err();
+        nodes.is_opaque = outcome.is_err() || batches::was_one_captured();
         nodes
     }
 }
@@ -121,7 +125,8 @@ impl Part for CUgraph {
             handles.into_iter().try_for_each(|node| {
                 match output(|kind| cuGraphNodeGetType(node, kind))? {
                     CU_GRAPH_NODE_TYPE_KERNEL => {
-                        add_lent(nodes, |lent| cuGraphKernelNodeGetParams_v2(node, lent))
+                        add_lent(nodes, |lent| cuGraphKernelNodeGetParams_v2(node, lent))?;
+                        check_not_updatable(node)
                     }
                     CU_GRAPH_NODE_TYPE_MEMCPY => {
                         add_lent(nodes, |lent| cuGraphMemcpyNodeGetParams(node, lent))
@@ -140,6 +145,19 @@ impl Part for CUgraph {
             })
         }
     }
+}
+
+/// Fails for a node whose arguments a kernel can change.
+fn check_not_updatable(node: CUgraphNode) -> Result {
+    let attribute = CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE;
+    // SAFETY: the driver checks the handle, and writes the member that the attribute names.
+    let is_updatable = unsafe {
+        let value = output(|value| cuGraphKernelNodeGetAttribute(node, attribute, value))?;
+        value.deviceUpdatableKernelNode.deviceUpdatable != 0
+    };
+    (!is_updatable)
+        .then_some(())
+        .ok_or(CUDA_ERROR_NOT_SUPPORTED)
 }
 
 unsafe fn add_lent<T>(nodes: &mut Nodes, get: impl FnOnce(*mut T) -> CUresult) -> Result
@@ -216,13 +234,13 @@ unsafe fn add_kernel(
         function
     };
     // SAFETY: a node's arguments have the form of a launch's.
-    let launch = unsafe { kernels::read_launch(handle, parameters, extra) }
+    let launch = unsafe { arguments::read_launch(handle, parameters, extra) }
         .ok_or(CUDA_ERROR_INVALID_HANDLE)?;
-    for word in launch.words.iter() {
-        nodes.addresses.push(word.address);
-        nodes
-            .addresses
-            .extend(launch.kernel.takes_end_pointers.then(|| word.address - 1));
+    let words = || launch.words.iter().map(|word| word.address);
+    nodes.addresses.extend(words());
+    launch.for_each_implied(true, |_, address| nodes.addresses.push(address));
+    if launch.kernel.is_custom {
+        nodes.custom.push((words().collect(), launch.pointers));
     }
     nodes.kernels.push(launch.kernel);
     Ok(())
@@ -263,30 +281,37 @@ pub unsafe fn describe_node(call: &Call<impl Real>, node: impl Part) -> Result {
     forward_mapped(call, &unsafe { node.read() })
 }
 
-/// Forwards a call that gives an executable graph new nodes, and then has `store` keep them.
+/// Forwards a call that gives an executable graph new nodes, and then has `store` keep them. They
+/// come from the graph `source`, whose blocks also stay for as long as it can be instantiated.
 unsafe fn change(
     call: &Call<impl Real>,
     part: impl Part,
+    source: usize,
     executable: impl FnOnce() -> CUgraphExec,
     store: impl FnOnce(&mut Executable, Nodes),
 ) -> Result {
     // SAFETY: the program's structure.
     let nodes = unsafe { part.read() };
-    paged::hold_for_graph(&nodes)?;
+    paged::hold_for_graph(Pin::Graph(source), &nodes)?;
     if nodes.is_opaque {
         crate::unified::stop_discarding();
     }
     forward_mapped(call, &nodes)?;
     let handle = executable();
-    let pinned = match can_be_launched_by_kernels(handle) {
-        true => paged::pin_for_graph(&nodes),
-        false => Ok(()),
+    let (pin, is_for_kernels) = (
+        Pin::Graph(handle as usize),
+        can_be_launched_by_kernels(handle),
+    );
+    let kept = match is_for_kernels {
+        true => paged::pin_for_graph(pin, &nodes),
+        false => paged::hold_for_graph(pin, &nodes),
     };
     let mut executables = lock(&EXECUTABLES);
     let executable = executables.entry(handle as usize).or_default();
     store(executable, nodes);
     executable.is_stale = true;
-    pinned
+    executable.doubt = is_for_kernels.then(|| Doubt::new("a kernel can launch a graph"));
+    kept
 }
 
 fn can_be_launched_by_kernels(executable: CUgraphExec) -> bool {
@@ -305,6 +330,7 @@ pub unsafe fn instantiate(
         change(
             call,
             graph,
+            graph as usize,
             || *executable,
             |new, base| {
                 *new = Executable {
@@ -321,7 +347,8 @@ pub unsafe fn update(call: &Call<impl Real>, executable: CUgraphExec, graph: CUg
     let store =
         |old: &mut Executable, nodes| (old.base, old.changed) = (nodes, FxHashMap::default());
     // SAFETY: the program's graph.
-    unsafe { change(call, graph, || executable, store) }.map(|()| share_memory(graph, executable))
+    unsafe { change(call, graph, graph as usize, || executable, store) }
+        .map(|()| share_memory(graph, executable))
 }
 
 pub unsafe fn set_node(
@@ -335,6 +362,7 @@ pub unsafe fn set_node(
         change(
             call,
             to,
+            executable as usize,
             || executable,
             |old, nodes| drop(old.changed.insert(node as usize, nodes)),
         )
@@ -352,12 +380,14 @@ pub fn launch(call: &Call<impl Real>, executable: CUgraphExec, stream: CUstream)
 pub fn destroy(call: &Call<impl Real>, graph: CUgraph) -> Result {
     // First, since another thread may be given the handle once it is free.
     graph_memory::release(Holder::Graph(graph as usize));
+    paged::unpin(Pin::Graph(graph as usize));
     call.forward()
 }
 
 pub fn destroy_executable(call: &Call<impl Real>, executable: CUgraphExec) -> Result {
     lock(&EXECUTABLES).remove(&(executable as usize));
     graph_memory::release(Holder::Executable(executable as usize));
+    paged::unpin(Pin::Graph(executable as usize));
     call.forward()
 }
 

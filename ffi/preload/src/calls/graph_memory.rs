@@ -5,8 +5,8 @@ use std::sync::{LazyLock, Mutex};
 
 use rustc_hash::FxHashMap;
 
+use crate::paged;
 use crate::runtime::lock;
-use crate::{dispatch, paged};
 
 static BY_ADDRESS: LazyLock<Mutex<FxHashMap<u64, Allocation>>> = LazyLock::new(Mutex::default);
 
@@ -57,7 +57,7 @@ pub fn share(from: Holder, to: Holder) {
 pub fn release(holder: Holder) {
     let mut allocations = lock(&BY_ADDRESS);
     // Asked under the lock, so that a capture which begins now keeps what it allocates.
-    if holder == Holder::Captures && dispatch::is_any_capturing() {
+    if holder == Holder::Captures && crate::captures::is_any_under_way() {
         return;
     }
     let unheld = allocations.extract_if(|_, allocation| {

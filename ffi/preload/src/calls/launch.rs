@@ -8,7 +8,7 @@ use cuda_sys_shim::cuda::*;
 use crate::driver::Result;
 use crate::interpose::{Call, Real};
 use crate::work::Work;
-use crate::{dispatch, kernels, runtime};
+use crate::{arguments, dispatch, runtime};
 
 #[inline]
 pub fn submit(call: &Call<impl Real>, stream: CUstream, describe: impl FnOnce() -> Work) -> Result {
@@ -26,7 +26,7 @@ pub unsafe fn kernel(
 ) -> Result {
     submit(call, stream, || {
         // SAFETY: the program's arguments.
-        unsafe { kernels::read_launch(kernel, parameters, extra) }
+        unsafe { arguments::read_launch(kernel, parameters, extra) }
             .map_or(Work::Opaque, Work::Launch)
     })
 }

@@ -1,50 +1,16 @@
 //! Plain allocations, and what the program is told of free memory.
 
-use std::ffi::c_void;
-
 use cuda_sys_shim::cuda::*;
 
 use super::required;
 use crate::driver::{Context, Result};
-use crate::interpose::{Call, Real, segment_at};
+use crate::interpose::{Call, Real};
+use crate::origins::is_for_communication;
 use crate::work::span;
 use crate::{paged, recorder, unified};
 
-/// These hand their buffers to network cards and other processes by ways that we cannot see.
-const COMMUNICATION_LIBRARIES: [&str; 6] = [
-    "libnccl",
-    "libnvshmem",
-    "libuct",
-    "libucp",
-    "libfabric",
-    "libcufile",
-];
-/// Enough to get past our own frames and those of the CUDA runtime.
-const CALLERS_TO_CHECK: usize = 12;
 /// What the driver aligns rows to on every current card; more than any texture needs.
 const PITCH_ALIGNMENT: usize = 512;
-
-/// Whether the allocation being made must stay with the driver.
-pub fn is_for_communication() -> bool {
-    let mut callers = [std::ptr::null_mut::<c_void>(); CALLERS_TO_CHECK];
-    // SAFETY: the array has room for that many.
-    let count = unsafe { libc::backtrace(callers.as_mut_ptr(), CALLERS_TO_CHECK as i32) };
-    callers
-        .iter()
-        .take(count as usize)
-        .filter_map(|&caller| segment_at(caller))
-        .any(|segment| {
-            let file = segment
-                .path
-                .to_bytes()
-                .rsplit(|&byte| byte == b'/')
-                .next()
-                .unwrap_or_default();
-            COMMUNICATION_LIBRARIES
-                .iter()
-                .any(|name| file.starts_with(name.as_bytes()))
-        })
-}
 
 /// The current owner of memory, if the engine serves its device. A failure to find out is the call's error,
 /// since memory that went to the driver by accident could hold tables that nobody reads.

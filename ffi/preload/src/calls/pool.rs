@@ -11,7 +11,7 @@ use crate::driver::{Context, Result, Stream, output};
 use crate::interpose::{Call, Real};
 use crate::paged::{self, Pool};
 use crate::runtime::lock;
-use crate::{dispatch, driver, unified};
+use crate::{driver, unified};
 
 /// The pools that the program made, each with its device if we serve it. One that can be exported,
 /// lies in host memory or has a size limit stays with the driver.
@@ -54,7 +54,7 @@ pub unsafe fn allocate(
     stream: CUstream,
 ) -> Result {
     let stream = call.stream(stream);
-    if dispatch::is_captured(stream)? {
+    if crate::captures::include(stream)? {
         // SAFETY: the program's output, which is read once the driver has written it.
         return unsafe {
             memory::allocate_unpaged(call, address, bytes)
@@ -79,7 +79,7 @@ pub unsafe fn allocate(
 
 pub fn free(call: &Call<impl Real>, address: u64, stream: CUstream) -> Result {
     let stream = call.stream(stream);
-    match (paged::owns(address), dispatch::is_captured(stream)?) {
+    match (paged::owns(address), crate::captures::include(stream)?) {
         (true, false) => paged::free_in_order(address, stream),
         // A graph can free only what a graph allocated.
         (true, true) => Err(CUDA_ERROR_INVALID_VALUE),

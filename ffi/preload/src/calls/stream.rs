@@ -4,14 +4,27 @@ use cuda_sys_shim::cuda::*;
 
 use super::graph_memory::{self, Holder};
 use super::transfer;
+use crate::captures::{self, Capture};
 use crate::driver::Result;
 use crate::interpose::{Call, Real};
 use crate::work::Transfer;
-use crate::{dispatch, paged, recorder};
+use crate::{paged, recorder};
 
 pub fn destroy(call: &Call<impl Real>, stream: CUstream) -> Result {
-    paged::before_stream_ends(call.stream(stream));
-    call.forward()
+    let stream = call.stream(stream);
+    paged::before_stream_ends(stream);
+    // First, since another thread may be given the handle once it is free.
+    let capture = captures::end(stream);
+    let status = call.forward();
+    match capture {
+        Some(capture) if status.is_err() => capture.has_begun_in(stream),
+        Some(abandoned) => {
+            drop(abandoned);
+            graph_memory::release(Holder::Captures);
+        }
+        None => {}
+    }
+    status
 }
 
 pub fn synchronize(call: &Call<impl Real>, stream: CUstream) -> Result {
@@ -21,10 +34,11 @@ pub fn synchronize(call: &Call<impl Real>, stream: CUstream) -> Result {
     })
 }
 
-pub fn begin_capture(call: &Call<impl Real>) -> Result {
-    dispatch::capture_begins();
+pub fn begin_capture(call: &Call<impl Real>, stream: CUstream) -> Result {
+    let stream = call.stream(stream);
+    let capture = Capture::announce(stream);
     paged::before_capture();
-    call.forward().inspect_err(|_| dispatch::capture_ended())
+    call.forward().map(|()| capture.has_begun_in(stream))
 }
 
 /// A spoiled capture ends although the call fails, and a call from the wrong thread ends none.
@@ -38,7 +52,7 @@ pub unsafe fn end_capture(call: &Call<impl Real>, stream: CUstream, graph: *mut 
         graph_memory::share(Holder::Captures, Holder::Graph(graph as usize));
     }
     if status.is_ok() || was_capturing && stream.is_capturing() == Ok(false) {
-        dispatch::capture_ended();
+        captures::end(stream);
     }
     graph_memory::release(Holder::Captures);
     status

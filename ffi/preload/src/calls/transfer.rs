@@ -234,13 +234,26 @@ impl Shape for CUDA_MEMSET_NODE_PARAMS {
 
 impl Shape for CUstreamBatchMemOpParams {
     fn transfer(&self) -> Transfer {
-        // SAFETY: the union is plain integers, and waits and writes keep the address in one place.
-        let (operation, address) = unsafe { (self.operation, self.writeValue.address) };
+        // SAFETY: the union is plain integers, and the operation says which of them count.
+        let (operation, address, reduction) = unsafe {
+            (
+                self.operation,
+                self.writeValue.address,
+                self.atomicReduction,
+            )
+        };
         match operation {
             CU_STREAM_MEM_OP_WRITE_VALUE_32 => write_value(address, 4),
             CU_STREAM_MEM_OP_WRITE_VALUE_64 => write_value(address, 8),
             CU_STREAM_MEM_OP_WAIT_VALUE_32 => Transfer::read(address, 4),
             CU_STREAM_MEM_OP_WAIT_VALUE_64 => Transfer::read(address, 8),
+            CU_STREAM_MEM_OP_ATOMIC_REDUCTION => match reduction.dataType {
+                CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_32 => Transfer {
+                    is_dense: false,
+                    ..write_value(reduction.address, 4)
+                },
+                _ => write_value(reduction.address, 8),
+            },
             _ => Transfer::new(0, 0, Source::Pattern),
         }
     }

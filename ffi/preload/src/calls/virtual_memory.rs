@@ -8,6 +8,7 @@ use ulms_core::arena::GRANULE;
 use super::{memory, required};
 use crate::driver::{Context, Result};
 use crate::interpose::{Call, Real};
+use crate::origins::is_for_communication;
 use crate::paged::{self, mappings};
 use crate::work::span;
 
@@ -16,7 +17,7 @@ type Handle = CUmemGenericAllocationHandle;
 /// The current context, if the request is well formed and one that we serve. The driver gets the rest.
 fn served(bytes: usize, flags: u64) -> Result<Option<Context>> {
     let is_plain = bytes > 0 && (bytes as u64).is_multiple_of(GRANULE) && flags == 0;
-    Ok(memory::served_context()?.filter(|_| is_plain && !memory::is_for_communication()))
+    Ok(memory::served_context()?.filter(|_| is_plain && !is_for_communication()))
 }
 
 pub unsafe fn reserve(

@@ -10,8 +10,8 @@ use cuda_sys_shim::Entry;
 use cuda_sys_shim::cuda::*;
 
 pub use linker::{
-    file_of, find_all_in_driver, find_in_library, find_next, is_driver_loaded, is_first_copy,
-    segment_at,
+    Segment, file_of, find_all_in_driver, find_in_library, find_next, is_driver_loaded,
+    is_first_copy, segment_at,
 };
 
 use crate::driver::{Result, Stream};
@@ -79,7 +79,11 @@ fn answer<F: Real>(real: &Entry, call: &Call<F>, hook: impl FnOnce() -> Result) 
     if crate::runtime::is_forked() {
         return (call.real)();
     }
-    crate::runtime::guard(Err(CUDA_ERROR_UNKNOWN), hook)
+    if crate::runtime::is_broken() {
+        return CUDA_ERROR_UNKNOWN;
+    }
+    let explained = || hook().inspect_err(|&error| crate::paged::explain(error));
+    crate::runtime::guard(Err(CUDA_ERROR_UNKNOWN), explained)
         .err()
         .unwrap_or(CUDA_SUCCESS)
 }

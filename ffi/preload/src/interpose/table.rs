@@ -28,7 +28,7 @@ hooks! {
     cuEventSynchronize => |call, _| recorder::in_driver(|| call.forward());
     cuStreamBeginCapture cuStreamBeginCapture_ptsz cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz
     cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz cuStreamBeginRecaptureToGraph
-    cuStreamBeginRecaptureToGraph_ptsz => |call, ..| stream::begin_capture(call);
+    cuStreamBeginRecaptureToGraph_ptsz => |call, on, ..| stream::begin_capture(call, on);
     cuStreamEndCapture cuStreamEndCapture_ptsz => |call, on, graph| stream::end_capture(call, on, graph);
     cuLaunchHostFunc cuLaunchHostFunc_ptsz cuLaunchHostFunc_v2 cuLaunchHostFunc_v2_ptsz cuStreamAddCallback cuStreamAddCallback_ptsz
     cuWaitExternalSemaphoresAsync cuWaitExternalSemaphoresAsync_ptsz => |call, ..| stream::wait_for_host(call);

@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use crate::batches::{self, Batch};
+
 /// `CUBLAS_OP_N`.
 const NOT_TRANSPOSED: i32 = 0;
 
@@ -44,19 +46,18 @@ impl Layout {
         }
     }
 
+    /// A, B and C as batches. `None` as for [`Layout::operands`].
+    pub fn batches(self, arguments: &[u64]) -> Option<[Batch; 4]> {
+        let (matrices, count) = self.matrices(arguments.get(7..)?)?;
+        let [a, b, c] = matrices.map(|it| batch(it.address, it.stride, it.element_bytes, count));
+        Some([a, b, c, batches::NONE])
+    }
+
     /// A, B and C. `None` for arguments that cuBLAS would refuse, or of a type unknown here.
     pub fn operands(self, arguments: &[u64]) -> Option<[Range<u64>; 3]> {
         let (&[_, transa, transb, m, n, k, _], rest) = arguments.split_first_chunk()?;
         let (m, n, k) = (count(m)?, count(n)?, count(k)?);
-        let rest = &mut rest.iter().copied();
-        let (a, b) = (self.matrix(rest)?, self.matrix(rest)?);
-        let _beta = rest.next();
-        let c = self.matrix(rest)?;
-        let batch = if self.is_strided {
-            count(rest.next()?)?
-        } else {
-            1
-        };
+        let ([a, b, c], batch) = self.matrices(rest)?;
         let stored = |operation: u64, rows, columns| match operation as i32 {
             NOT_TRANSPOSED => (rows, columns),
             _ => (columns, rows),
@@ -66,6 +67,20 @@ impl Layout {
             b.range(stored(transb, k, n), batch)?,
             c.range((m, n), batch)?,
         ])
+    }
+
+    /// The three matrices and the count, from the arguments after `alpha`.
+    fn matrices(self, rest: &[u64]) -> Option<([Matrix; 3], u64)> {
+        let rest = &mut rest.iter().copied();
+        let (a, b) = (self.matrix(rest)?, self.matrix(rest)?);
+        let _beta = rest.next();
+        let c = self.matrix(rest)?;
+        let batch = if self.is_strided {
+            count(rest.next()?)?
+        } else {
+            1
+        };
+        Some(([a, b, c], batch))
     }
 
     fn matrix(self, arguments: &mut impl Iterator<Item = u64>) -> Option<Matrix> {
@@ -100,13 +115,21 @@ impl Matrix {
     }
 }
 
+pub fn batch(first: u64, stride: i64, element_bytes: u64, count: u64) -> Batch {
+    Batch {
+        first,
+        step_bytes: stride.saturating_mul(element_bytes as i64),
+        count,
+    }
+}
+
 /// An `int` argument that must not be negative. The upper half of its word is undefined.
-fn count(argument: u64) -> Option<u64> {
+pub fn count(argument: u64) -> Option<u64> {
     u64::try_from(argument as i32).ok()
 }
 
 /// The `cudaDataType` values of `library_types.h` that GEMMs take.
-fn bytes_of_type(data_type: i32) -> Option<u64> {
+pub fn bytes_of_type(data_type: i32) -> Option<u64> {
     Some(match data_type {
         // R_8I, R_8U, R_8F_E4M3, R_8F_E5M2
         3 | 8 | 28 | 29 => 1,

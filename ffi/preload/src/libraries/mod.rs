@@ -12,9 +12,11 @@ use ulms_core::epoch::pin;
 use ulms_core::hints::Evidence;
 use ulms_core::trace::Record;
 
+use crate::dispatch::GATE;
 use crate::framework::{self, factor};
 use crate::runtime::{guard, is_forked};
-use crate::{interpose, unified};
+use crate::{batches, captures, interpose, unified};
+use operands::{GET_ATTRIBUTE, GetAttribute, Operands};
 
 const IN_REGISTERS: usize = 6;
 const MOST_ARGUMENTS: usize = 23;
@@ -35,7 +37,7 @@ const SONAMES: [&CStr; 8] = [
 struct Function {
     name: &'static CStr,
     arguments: usize,
-    gemm: Option<gemm::Layout>,
+    operands: Operands,
     /// The real function for each call site so far. One process may hold two versions of a
     /// library, and a handle of one is garbage to the other.
     targets: BlockMap<usize>,
@@ -49,7 +51,7 @@ struct Frame {
 }
 
 macro_rules! functions {
-    ($($name:ident $arguments:literal $gemm:expr;)*) => {
+    ($($name:ident $arguments:literal $operands:expr;)*) => {
         pub(super) static FUNCTIONS: &[&super::Function] = &[$(&$name::FUNCTION),*];
 
         $(#[allow(non_snake_case)]
@@ -63,7 +65,7 @@ macro_rules! functions {
                     Err(_) => unreachable!(),
                 },
                 arguments: $arguments,
-                gemm: $gemm,
+                operands: $operands,
                 targets: ulms_core::block_map::BlockMap::new(),
             };
 
@@ -91,6 +93,7 @@ macro_rules! functions {
 }
 
 mod gemm;
+mod operands;
 mod table;
 
 const NO_OPERANDS: [Range<u64>; 3] = [0..0, 0..0, 0..0];
@@ -134,17 +137,40 @@ impl Function {
             .map(|found| found as usize)
     }
 
-    fn observe(&self, arguments: &[u64]) {
+    /// # Safety
+    /// `arguments` are those of a call of this function at `target`.
+    unsafe fn observe(&self, arguments: &[u64], target: usize) {
         let function = self.name.to_str().unwrap_or_default();
         framework::note(Record::Call { function });
         if function.starts_with("cudnn") {
             factor::note(Evidence::Cudnn);
         }
         // The paged engine must not narrow a block by a guess, so only the other one asks.
-        if let Some(layout) = self.gemm.filter(|_| unified::is_chosen()) {
+        if let (Operands::Gemm(layout), true) = (self.operands, unified::is_chosen()) {
             GEMM_OPERANDS.set(layout.operands(arguments).unwrap_or(NO_OPERANDS));
         }
+        let is_wanted = || GATE.seems_to_be_paging() || captures::is_any_under_way();
+        let get_attribute = || is_wanted().then(|| attribute_getter_beside(target))?;
+        // SAFETY: the caller's.
+        if let Some(batches) = unsafe { self.operands.batches(arguments, get_attribute) } {
+            batches::begin(batches);
+        }
     }
+}
+
+/// The function that reads a layout object, from the library that has `target`.
+fn attribute_getter_beside(target: usize) -> Option<GetAttribute> {
+    static GETTERS: BlockMap<usize> = BlockMap::new();
+    let key = target as u64;
+    let known = GETTERS.get(key, &pin()).map(|known| *known.value());
+    let getter = known.or_else(|| {
+        let library = interpose::segment_at(target as *const c_void)?;
+        let getter = interpose::find_in_library(library.path, GET_ATTRIBUTE) as usize;
+        GETTERS.insert(key..key, getter, &pin());
+        Some(getter)
+    })?;
+    // SAFETY: null, or the function that `cublasLt.h` declares with this signature.
+    unsafe { std::mem::transmute::<usize, Option<GetAttribute>>(getter) }
 }
 
 /// # Safety
@@ -179,7 +205,10 @@ unsafe extern "C" fn serve(frame: *const Frame, function: &Function) -> i32 {
         return NOT_INITIALIZED;
     };
     if !is_forked() {
-        guard((), || function.observe(&words[..function.arguments]));
+        // SAFETY: the caller's.
+        guard((), || unsafe {
+            function.observe(&words[..function.arguments], target)
+        });
     }
     let [a, b, c, d, e, f, stacked @ ..] = words;
     // SAFETY: the library's own function gets the caller's own arguments. A struct this large goes
@@ -187,6 +216,7 @@ unsafe extern "C" fn serve(frame: *const Frame, function: &Function) -> i32 {
     let status =
         unsafe { std::mem::transmute::<usize, Target>(target)(a, b, c, d, e, f, Stacked(stacked)) };
     GEMM_OPERANDS.set(NO_OPERANDS);
+    batches::end();
     status
 }
 

@@ -11,7 +11,6 @@ use super::device::{ordinal_at, owns};
 use super::pools::Pool;
 use super::state::{Locked, State, lock};
 use crate::blocks::{self, TRACKER};
-use crate::dispatch;
 use crate::driver::{Context, RelaxedCapture, Result};
 
 /// Keeps our identifiers apart from the driver's, which count up from one.
@@ -218,7 +217,7 @@ impl Locked {
     }
 
     fn recycle_deferred(&mut self) -> Result {
-        while !dispatch::is_any_capturing()
+        while !crate::captures::is_any_under_way()
             && let Some(placed) = self.allocations.deferred.pop()
         {
             self.wait_for_users_of(placed.start)

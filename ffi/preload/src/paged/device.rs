@@ -48,6 +48,11 @@ pub fn ordinal_at(address: u64) -> Option<CUdevice> {
         .then(|| ((address - addresses.start) >> share.trailing_zeros()) as CUdevice)
 }
 
+/// Those of all devices.
+pub fn addresses() -> Range<u64> {
+    RESERVATION.get().map_or(0..0, |it| it.addresses.clone())
+}
+
 #[inline]
 pub fn owns(address: u64) -> bool {
     ordinal_at(address).is_some()
@@ -264,6 +269,11 @@ impl Device {
         }
     }
 
+    pub fn is_resident(&self, range: &Range<u64>) -> bool {
+        let mut pages = self.arena.pages_of(range);
+        (self.pager.as_ref()).is_none_or(|pager| pages.all(|page| pager.is_resident(page)))
+    }
+
     /// Whether work on `touches`, which is ready, finds some of them in host memory.
     pub fn is_in_place(&self, touches: &[Touch]) -> bool {
         let is_on_host = |page| {
@@ -308,7 +318,7 @@ impl Device {
             .free_frames
             .last()
             .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-        frame.map(page, self.page_bytes)?;
+        frame.memory.map(page, self.page_bytes)?;
         let frame = self.stock.free_frames.pop();
         self.backing.insert(
             page,
@@ -319,6 +329,13 @@ impl Device {
             },
         );
         Ok(())
+    }
+
+    /// Best done while the link is idle, since each mapping waits for it. A move makes up for a failure.
+    pub fn map_aliases(&mut self, ordinal: CUdevice) {
+        let in_use = self.backing.values_mut().filter_map(|it| it.frame.as_mut());
+        let mut frames = in_use.chain(&mut self.stock.free_frames);
+        let _ = frames.try_for_each(|frame| frame.alias(self.page_bytes, ordinal).map(drop));
     }
 
     /// Takes all memory from a page that nothing is using.

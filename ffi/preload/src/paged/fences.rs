@@ -2,7 +2,8 @@
 //!
 //! Each event also costs a turn of the worker, so one serves a batch of small operations.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuda_sys_shim::cuda::*;
@@ -10,8 +11,8 @@ use ulms_core::paging::{self, Ticket};
 
 use super::state::{Locked, State, lock};
 use super::worker;
-use crate::dispatch;
 use crate::driver::{Context, Event, EventPool, Result, Stream};
+use crate::kernels::Kernel;
 
 /// One queue of the GPU's work.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,6 +48,7 @@ struct Batch {
     lane: Lane,
     claims: Vec<Claim>,
     size: paging::Batch,
+    kernels: Vec<Arc<Kernel>>,
 }
 
 pub struct Fence {
@@ -63,7 +65,8 @@ pub struct Fences {
     batches: Vec<Batch>,
     pub events: EventPool,
     next_id: u64,
-    outstanding: BTreeSet<u64>,
+    /// By id, each with the kernels before it.
+    outstanding: BTreeMap<u64, Vec<Arc<Kernel>>>,
     /// The fence that a drain last gave up on, so that a kernel which never ends costs one wait.
     stuck: Option<u64>,
     /// Fences for which the worker's ring had no room.
@@ -91,7 +94,7 @@ impl Fence {
 impl Fences {
     fn open(&mut self, batch: Batch) -> (Fence, Result<Event>) {
         self.next_id += 1;
-        self.outstanding.insert(self.next_id);
+        self.outstanding.insert(self.next_id, batch.kernels);
         let fence = Fence {
             lane: batch.lane,
             event: None,
@@ -107,6 +110,20 @@ impl Fences {
 
     fn send(&mut self, fence: Fence) {
         self.overflow.extend(worker::offer(fence));
+    }
+
+    pub fn kernels_in_flight(&self) -> impl Iterator<Item = &Arc<Kernel>> {
+        let unfenced = self.batches.iter().map(|batch| &batch.kernels);
+        self.outstanding.values().chain(unfenced).flatten()
+    }
+
+    pub fn last_id(&self) -> u64 {
+        self.next_id
+    }
+
+    /// How many of the fences up to `id` have not been retired.
+    pub fn outstanding_through(&self, id: u64) -> usize {
+        self.outstanding.range(..=id).count()
     }
 
     /// Disowns the tickets of a pager that is going away.
@@ -141,9 +158,8 @@ impl State {
     }
 
     pub fn retire(&mut self, fence: Fence) {
-        if self.fences.outstanding.remove(&fence.id) {
+        if self.fences.outstanding.remove(&fence.id).is_some() {
             self.complete(&fence.claims);
-            self.progress += 1;
         }
         if let Some(event) = fence.event {
             self.fences.events.give_back(fence.lane.context, event);
@@ -154,9 +170,15 @@ impl State {
 impl Locked {
     /// Completes `claims` once the work that this thread has just queued on `lane` has finished.
     /// It touches `bytes`; with `None` it gets an event at once.
-    pub fn fence(&mut self, lane: Lane, claims: &[Claim], bytes: Option<u64>) {
+    pub fn fence(
+        &mut self,
+        lane: Lane,
+        claims: &[Claim],
+        kernels: &[Arc<Kernel>],
+        bytes: Option<u64>,
+    ) {
         // No other thread can reach a per-thread stream, and any stream may join a capture.
-        let is_urgent = self.waiters > 0 || lane.thread != 0 || dispatch::is_any_capturing();
+        let is_urgent = self.waiters > 0 || lane.thread != 0 || crate::captures::is_any_under_way();
         let State {
             fences: Fences { batches, .. },
             devices,
@@ -170,10 +192,14 @@ impl Locked {
                     lane,
                     claims: Vec::new(),
                     size: paging::Batch::default(),
+                    kernels: Vec::new(),
                 });
                 batches.len() - 1
             });
         let batch = &mut batches[index];
+        if kernels.last().map(Arc::as_ptr) != batch.kernels.last().map(Arc::as_ptr) {
+            batch.kernels.extend_from_slice(kernels);
+        }
         let mut holds_more = false;
         for &(device, ticket) in claims {
             // So the worker has one ticket to complete, and this thread reuses one that is in its cache.
@@ -205,12 +231,13 @@ impl Locked {
             state
                 .fences
                 .outstanding
-                .first()
+                .keys()
+                .next()
                 .copied()
                 .filter(|&id| id <= last)
         };
         let is_hopeless = oldest(self).is_some_and(|id| self.fences.stuck == Some(id));
-        if is_hopeless || !self.wait_until(|state| oldest(state).is_none())? {
+        if is_hopeless || !self.wait_until(|state| oldest(state).is_none(), |_| 0)? {
             self.fences.stuck = oldest(self);
             return Err(CUDA_ERROR_NOT_READY);
         }

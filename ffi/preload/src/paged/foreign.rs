@@ -155,11 +155,11 @@ impl Locked {
         self.provide(ordinal, &[])?;
         if !self.mode.is_fitting() && self.finish_starting() {
             // If running kernels hold the frames, the worker sheds them later.
-            self.wait_until(|state| {
-                state
-                    .device(ordinal)
-                    .is_ok_and(|device| device.stock.frames <= device.frame_limit())
-            })?;
+            let surplus = |state: &mut State| {
+                (state.device(ordinal))
+                    .map_or(0, |it| it.stock.frames.saturating_sub(it.frame_limit()))
+            };
+            self.wait_until(|state| surplus(state) == 0, surplus)?;
         }
         Ok(())
     }

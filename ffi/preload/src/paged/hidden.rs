@@ -5,19 +5,20 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cuda_sys_shim::cuda::*;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use ulms_core::arguments::find_addresses;
+use ulms_core::disjoint::intersection;
 use ulms_core::epoch;
 use ulms_core::tables::{Habits, Stamp, Targets};
 
 use super::device::{ordinal_at, owns};
 use super::foreign::Foreign;
-use super::reach::{Found, INDIRECT, Operand, Place, Reach};
+use super::reach::{Basis, Found, INDIRECT, Operand, Place, Reach};
 use super::scanner::Scanner;
 use super::state::State;
-use crate::blocks;
 use crate::driver::{Context, Result, output};
 use crate::work::{Source, Transfer};
+use crate::{blocks, kernels};
 
 /// A larger upload is searched on the GPU, which is a hundred times as fast but must be waited for.
 const MOST_BYTES_TO_READ_AT_UPLOAD: u64 = 256 << 10;
@@ -35,32 +36,31 @@ pub fn has_late_host_writes() -> bool {
     HAS_LATE_HOST_WRITES.load(Relaxed)
 }
 
-/// Keeps one address for each block that is pointed into.
+/// Keeps, for each block that is pointed into, the range of those addresses.
 #[derive(Default)]
 struct Distinct {
-    addresses: Vec<u64>,
-    blocks: FxHashSet<u64>,
+    ranges: Vec<Range<u64>>,
+    /// Indices into `ranges`, by the start of their block.
+    blocks: FxHashMap<u64, usize>,
     /// Tables mostly point into one block many times over.
-    last: Range<u64>,
+    last: (Range<u64>, usize),
 }
 
 impl Distinct {
     /// False if the address leads nowhere.
     fn add(&mut self, address: u64, state: &State) -> bool {
-        if !self.last.contains(&address) {
-            match state.block_near(address, &epoch::pin()) {
-                Found::Block(range, _) => self.last = range,
-                Found::Opaque => {
-                    self.last = state
-                        .foreign
-                        .at(address)
-                        .map_or(0..0, |foreign| foreign.range.clone())
-                }
+        if !self.last.0.contains(&address) {
+            let block = match state.block_near(address, &epoch::pin()) {
+                Found::Block(range, _) => range,
+                Found::Opaque => (state.foreign.at(address)).map_or(0..0, |it| it.range.clone()),
                 Found::Nothing => return false,
-            }
-            self.addresses
-                .extend(self.blocks.insert(self.last.start).then_some(address));
+            };
+            let index = *self.blocks.entry(block.start).or_insert(self.ranges.len());
+            (self.ranges).extend((index == self.ranges.len()).then_some(address..address));
+            self.last = (block, index);
         }
+        let range = &mut self.ranges[self.last.1];
+        *range = range.start.min(address)..range.end.max(address + 1);
         true
     }
 }
@@ -95,11 +95,18 @@ impl Findings {
 
 /// # Safety
 /// The host can read the range. Another thread may be writing it, which at worst shows a wrong address.
+unsafe fn host_bytes<'a>(range: &Range<u64>) -> &'a [u8] {
+    // SAFETY: the caller's.
+    unsafe {
+        std::slice::from_raw_parts(range.start as *const u8, (range.end - range.start) as usize)
+    }
+}
+
+/// # Safety
+/// As for [`host_bytes`].
 unsafe fn search_host(range: &Range<u64>, position: u64, mut found: impl FnMut(u64, u64)) {
     // SAFETY: the caller's.
-    let bytes = unsafe {
-        std::slice::from_raw_parts(range.start as *const u8, (range.end - range.start) as usize)
-    };
+    let bytes = unsafe { host_bytes(range) };
     find_addresses(bytes, position, &blocks::window(), |offset, address| {
         found(range.start + offset as u64, address)
     });
@@ -110,11 +117,11 @@ impl State {
     ///
     /// # Safety
     /// The host can read the range.
-    pub unsafe fn targets_in_host(&self, range: &Range<u64>, position: u64) -> Vec<u64> {
+    pub unsafe fn targets_in_host(&self, range: &Range<u64>, position: u64) -> Vec<Range<u64>> {
         let mut targets = Distinct::default();
         // SAFETY: the caller's.
         unsafe { search_host(range, position, |_, address| _ = targets.add(address, self)) };
-        targets.addresses
+        targets.ranges
     }
 
     /// Call once the driver has accepted the transfer.
@@ -123,34 +130,29 @@ impl State {
         if !owns(to.start) && self.foreign.at(to.start).is_none() {
             return;
         }
-        let (copied, read) = match &transfer.from {
-            Source::Pattern => (None, None),
-            Source::Unknown => (Some(Targets::Unknown), None),
-            Source::Memory(from) => (self.tables.copy_of(from), self.read_upload(from, transfer)),
-        };
         // An address that is written in parts is in no one source. Some part begins inside its word,
         // and any other changes a word that is then on record.
         let word_at = |edge: u64| (!edge.is_multiple_of(8)).then(|| edge & !7..(edge | 7) + 1);
         let last = word_at(to.end).filter(|word| self.tables.any_in(word));
-        if transfer.is_dense {
-            self.tables.clear(to);
+        let from = transfer.source().cloned().unwrap_or_default();
+        self.tables.copy(&from, to, transfer.is_dense);
+        match transfer.from {
+            Source::Pattern => {}
+            Source::Unknown => self.tables.add(to.clone(), Targets::Unknown),
+            Source::Memory(_) => self.note_upload(&from, transfer),
         }
-        copied
-            .into_iter()
-            .chain(read)
-            .for_each(|targets| self.tables.add(to.clone(), targets));
         for word in word_at(to.start).into_iter().chain(last) {
             self.tables.add(word, Targets::Unknown);
         }
     }
 
-    /// What a source holds, if it is not memory whose tables are on record.
-    fn read_upload(&self, from: &Range<u64>, transfer: &Transfer) -> Option<Targets> {
+    /// Records what a source holds, if it is not memory whose tables are on record.
+    fn note_upload(&mut self, from: &Range<u64>, transfer: &Transfer) {
         let is_readable = match self.foreign.at(from.start).map(|foreign| foreign.kind) {
             Some(Foreign::Opaque) => false,
             Some(Foreign::Host) => !has_late_host_writes(),
-            Some(Foreign::Device) => return None,
-            None if from.is_empty() || owns(from.start) => return None,
+            Some(Foreign::Device) => return,
+            None if from.is_empty() || owns(from.start) => return,
             // The driver knows nothing of pageable memory.
             None => {
                 // SAFETY: `output` supplies the only pointer, of the attribute's width.
@@ -159,32 +161,36 @@ impl State {
                 }) == Err(CUDA_ERROR_INVALID_VALUE)
             }
         };
-        Some(
-            if is_readable
-                && transfer.is_dense
-                && from.end - from.start <= MOST_BYTES_TO_READ_AT_UPLOAD
-            {
-                // SAFETY: host memory that the driver has accepted, in a call that has not yet returned.
-                Targets::Known(unsafe { self.targets_in_host(from, transfer.to.start) })
-            } else {
-                Targets::Unknown
-            },
-        )
+        let (to, bytes) = (transfer.to.clone(), from.end - from.start);
+        if !is_readable || !transfer.is_dense || bytes > MOST_BYTES_TO_READ_AT_UPLOAD {
+            return self.tables.add(to, Targets::Unknown);
+        }
+        // SAFETY: host memory that the driver has accepted, in a call that has not yet returned.
+        let (targets, bytes) = unsafe { (self.targets_in_host(from, to.start), host_bytes(from)) };
+        self.tables.add(to.clone(), Targets::Known(targets));
+        if kernels::is_any_custom() && !to.is_empty() {
+            (self.tables).set_clues(to.clone(), super::clues::in_bytes(bytes, to.start));
+        }
     }
 
     /// Records what a launch may have written, going by its kernel's habits.
     pub fn guess_writes(&mut self, reach: &Reach, habits: &Habits) {
         let has_table = reach.has_table;
-        for holder in reach
-            .operands
-            .iter()
-            .filter(|operand| habits.writes_addresses(operand.position, has_table))
-        {
-            let others = reach
+        let given = || {
+            reach
                 .operands
                 .iter()
-                .filter(|other| other.range != holder.range);
-            let targets = Targets::guess(others.map(|other| other.range.start));
+                .filter(|it| it.basis != Basis::Suspected)
+        };
+        if reach.is_custom() {
+            // It may begin to write addresses at any launch.
+            let live = given().filter(|it| it.place != Place::Paged { is_dropped: true });
+            (self.tables).suspect(&Vec::from_iter(live.map(|it| it.range.clone())));
+        }
+        for holder in given().filter(|operand| habits.writes_addresses(operand.position, has_table))
+        {
+            let others = given().filter(|other| other.range != holder.range);
+            let targets = Targets::guess(others.map(|other| other.range.clone()));
             self.tables.add(holder.range.clone(), targets);
         }
     }
@@ -195,10 +201,10 @@ impl State {
             let held = state
                 .tables
                 .overlapping(&holder.range)
-                .flat_map(|(_, targets)| targets.addresses());
+                .flat_map(|(_, targets)| targets.ranges());
             let guard = &epoch::pin();
-            let block = |&address| {
-                if let Found::Block(range, _) = state.block_near(address, guard) {
+            let block = |target: &Range<u64>| {
+                if let Found::Block(range, _) = state.block_near(target.start, guard) {
                     Some(range)
                 } else {
                     None
@@ -215,6 +221,9 @@ impl State {
             .map(|holder| targets_of(self, holder))
             .collect();
         self.read_tables(&reach.operands, stamp)?;
+        if reach.is_custom() {
+            self.read_clues(&reach.operands, reach)?;
+        }
         let was_given = |target: &u64, is_new: bool| {
             // What a table held before proves nothing, unless the kernel was also given it directly.
             let mut givers = reach
@@ -246,38 +255,18 @@ impl State {
             .collect();
         let mut findings = Findings::default();
         let mut on_devices: Vec<(Context, Range<u64>)> = Vec::new();
-        for Operand { range, place, .. } in operands.iter().copied() {
-            for foreign in self
-                .foreign
-                .overlapping(range)
-                .filter(|foreign| foreign.kind != Foreign::Opaque)
-            {
-                let part = foreign.range.start.max(range.start)..foreign.range.end.min(range.end);
-                if foreign.kind == Foreign::Host {
-                    // SAFETY: pinned memory on record, which cannot be freed while the state is locked.
-                    unsafe {
-                        search_host(&part, part.start, |place, address| {
-                            findings.add(place, address, self)
-                        })
-                    };
-                } else {
-                    on_devices.push((
-                        foreign
-                            .context
-                            .map_or_else(|| self.context_at(part.start), Ok)?,
-                        part,
-                    ));
-                }
+        for operand in operands.iter().copied() {
+            let pinned = self.foreign.overlapping(&operand.range);
+            for foreign in pinned.filter(|foreign| foreign.kind == Foreign::Host) {
+                let part = intersection(&foreign.range, &operand.range);
+                // SAFETY: pinned memory on record, which cannot be freed while the state is locked.
+                unsafe {
+                    search_host(&part, part.start, |place, address| {
+                        findings.add(place, address, self)
+                    })
+                };
             }
-            if matches!(place, Place::Paged { .. }) {
-                let context = self.context_at(range.start)?;
-                on_devices.extend(
-                    self.allocations
-                        .within(range)
-                        .into_iter()
-                        .map(|part| (context, part)),
-                );
-            }
+            on_devices.extend(self.readable_parts(operand)?);
         }
         on_devices.sort_by_key(|(context, _)| context.0);
         for group in on_devices.chunk_by(|one, other| one.0 == other.0) {
@@ -291,7 +280,7 @@ impl State {
             .iter()
             .for_each(|operand| self.tables.clear_up_to(&operand.range, stamp));
         for (range, targets) in findings.tables {
-            self.tables.add(range, Targets::Known(targets.addresses));
+            self.tables.add(range, Targets::Known(targets.ranges));
         }
         Ok(())
     }
@@ -331,11 +320,28 @@ impl State {
         Ok(())
     }
 
+    /// The device memory in an operand, each part with a context that can read it.
+    pub fn readable_parts(&self, operand: &Operand) -> Result<Vec<(Context, Range<u64>)>> {
+        let mut parts = Vec::new();
+        let foreign = self.foreign.overlapping(&operand.range);
+        for foreign in foreign.filter(|foreign| foreign.kind == Foreign::Device) {
+            let part = intersection(&foreign.range, &operand.range);
+            let context = (foreign.context).map_or_else(|| self.context_at(part.start), Ok)?;
+            parts.push((context, part));
+        }
+        if matches!(operand.place, Place::Paged { .. }) {
+            let context = self.context_at(operand.range.start)?;
+            let allocated = self.allocations.within(&operand.range);
+            parts.extend(allocated.into_iter().map(|part| (context, part)));
+        }
+        Ok(parts)
+    }
+
     fn context_at(&self, address: u64) -> Result<Context> {
         self.context_on(ordinal_at(address).ok_or(CUDA_ERROR_INVALID_VALUE)?)
     }
 
-    fn scanner_in(&mut self, context: Context) -> Result<Scanner> {
+    pub fn scanner_in(&mut self, context: Context) -> Result<Scanner> {
         if let Some(scanner) = self
             .scanners
             .iter()

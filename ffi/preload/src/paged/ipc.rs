@@ -99,7 +99,7 @@ fn frame_at(page: u64) -> Result<Memory> {
     let backing = lock().device_at(page)?.backing.get(&page).copied();
     backing
         .filter(|backing| backing.mapped == Mapped::Frame)
-        .and_then(|backing| backing.frame)
+        .and_then(|backing| Some(backing.frame?.memory))
         .ok_or(CUDA_ERROR_OUT_OF_MEMORY)
 }
 

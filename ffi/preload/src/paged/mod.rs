@@ -9,8 +9,10 @@
 //! Locks are taken in this order: [`mappings`], the worker, the state.
 
 mod allocations;
+mod clues;
 mod contexts;
 mod device;
+mod faults;
 mod fences;
 mod foreign;
 mod hidden;
@@ -33,6 +35,7 @@ mod worker;
 pub use allocations::{Description, allocate, describe, free, free_bytes, is_vacant};
 pub use contexts::{around_end_of, is_open_to, open_to_context, open_to_devices, serves};
 pub use device::owns;
+pub use faults::explain;
 pub use fences::{before_capture, before_stream_ends};
 pub use foreign::{Foreign, add_foreign, allocate_unpaged, remove_foreign, with_room};
 pub use hidden::expect_late_host_writes;

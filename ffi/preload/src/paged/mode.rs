@@ -17,7 +17,7 @@ use super::moves::Mapped;
 use super::state::{Locked, State, lock};
 use super::worker;
 use crate::blocks::TRACKER;
-use crate::dispatch::{self, GATE};
+use crate::dispatch::GATE;
 use crate::driver::{Context, Event, RelaxedCapture, Result};
 
 /// How long the first paged launch waits for the work queued before it. Later ones do not wait.
@@ -165,7 +165,10 @@ impl State {
         let Phase::Starting(start) = &mut self.mode.phase else {
             return true;
         };
-        if start.barrier.is_none() && GATE.untracked_have_left() && !dispatch::is_any_capturing() {
+        if start.barrier.is_none()
+            && GATE.untracked_have_left()
+            && !crate::captures::is_any_under_way()
+        {
             let events = self
                 .contexts
                 .iter()
@@ -284,6 +287,15 @@ impl State {
             .for_each(Device::shed);
     }
 
+    /// Tells the pagers of the dropped tensors in `range`.
+    pub fn report_dropped(&mut self, range: &Range<u64>) {
+        for part in self.allocations.within(range) {
+            if let Some(pager) = self.pager_at(part.start) {
+                TRACKER.for_each_dropped(part, &pin(), |dropped| pager.block_dropped(dropped));
+            }
+        }
+    }
+
     /// Makes sure that a range which may have been dead is usable again.
     pub fn revive(&mut self, range: &Range<u64>) -> Result {
         if let Some(ordinal) =
@@ -343,7 +355,7 @@ impl Locked {
         };
         let _relaxed = RelaxedCapture::begin();
         // Asking about a whole context would spoil a capture, which may be this thread's own.
-        let is_blocked = start.barrier.is_none() && dispatch::is_any_capturing();
+        let is_blocked = start.barrier.is_none() && crate::captures::is_any_under_way();
         let deadline = if is_blocked {
             Instant::now()
         } else {
@@ -362,16 +374,7 @@ impl Locked {
         if !is_quiet || self.find_first_tables(&pinned, ran_blind).is_err() {
             return false;
         }
-        for (start, range) in self
-            .allocations
-            .within(&(0..u64::MAX))
-            .into_iter()
-            .map(|range| (range.start, range))
-        {
-            if let Some(pager) = self.pager_at(start) {
-                TRACKER.for_each_dropped(range, &pin(), |dropped| pager.block_dropped(dropped));
-            }
-        }
+        self.report_dropped(&(0..u64::MAX));
         for page in pinned {
             if let Ok(Device {
                 pager: Some(pager),
@@ -383,6 +386,7 @@ impl Locked {
             }
         }
         self.load_packers();
+        (self.devices.iter_mut()).for_each(|(&ordinal, device)| device.map_aliases(ordinal));
         self.mode.phase = Phase::Paging;
         true
     }

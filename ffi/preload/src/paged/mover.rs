@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::paging::{GRANTS_IN_A_BATCH, MoveKind, OUTBOUND_BYTES};
+use ulms_core::paging::{GRANTS_IN_A_BATCH, OUTBOUND_BYTES};
 
 use super::moves::{Direction, Job};
 use super::packing::{Kernel, Step};
@@ -15,17 +15,14 @@ use crate::driver::{Context, Event, Result, Stream};
 
 #[derive(Default)]
 pub struct Mover {
-    discards: Vec<Job>,
-    /// Evictions, until the pager's lock has been let go.
+    /// Until the pager's lock has been let go.
     unstarted: Vec<Job>,
-    /// Moves that begin by mapping something. Fetches come first.
+    /// Moves whose data is in place, and whose page is still to be mapped.
     grants: VecDeque<Job>,
     evictions: VecDeque<Job>,
     links: Vec<Link>,
     /// Moves that wait for a kernel of ours, each with an event behind it.
     kernels: Vec<(Job, Context, Event)>,
-    /// The data has left, and the page is still to be unmapped.
-    copied: Vec<Job>,
     /// For the pager to be told.
     pub ended: Vec<(Job, Result)>,
 }
@@ -42,17 +39,12 @@ struct Link {
 
 impl Mover {
     pub fn accept(&mut self, job: Job) {
-        match job.kind() {
-            MoveKind::Discard => self.discards.push(job),
-            MoveKind::Evict => self.unstarted.push(job),
-            MoveKind::Back | MoveKind::MapHost => self.grants.push_back(job),
-            MoveKind::Fetch => {
-                let after_fetches = self
-                    .grants
-                    .partition_point(|other| other.kind() == MoveKind::Fetch);
-                self.grants.insert(after_fetches, job);
-            }
-        }
+        self.unstarted.push(job);
+    }
+
+    /// Maps a page again that had all but left.
+    pub fn recall(&mut self, job: Job) {
+        self.grants.push_back(job);
     }
 
     /// Whether some move waits for the GPU: for a copy, a kernel, or its turn at either.
@@ -63,36 +55,27 @@ impl Mover {
 
     /// Whether there is something to do without waiting for a copy.
     pub fn has_work(&self) -> bool {
-        !(self.discards.is_empty()
-            && self.unstarted.is_empty()
-            && self.grants.is_empty()
-            && self.copied.is_empty()
-            && self.ended.is_empty())
+        !(self.unstarted.is_empty() && self.grants.is_empty() && self.ended.is_empty())
     }
 
-    /// Unmaps the pages that have been copied out, and the dead ones. True if there were any.
-    pub fn unmap(&mut self) -> bool {
+    /// Unmaps the pages of new moves, and starts their copies. True if that has ended some.
+    pub fn start(&mut self) -> bool {
         let ended_before = self.ended.len();
-        for job in std::mem::take(&mut self.copied) {
-            self.poll_kernels();
-            self.end(job, Ok(()));
+        for job in std::mem::take(&mut self.unstarted) {
+            self.begin(job);
+            self.tend_links();
         }
-        std::mem::take(&mut self.discards)
-            .into_iter()
-            .for_each(|job| self.begin(job));
         self.ended.len() > ended_before
     }
 
     /// Runs a batch of grants, and then at once gives the outbound link its next copies.
     pub fn grant(&mut self) {
-        std::mem::take(&mut self.unstarted)
-            .into_iter()
-            .for_each(|job| self.begin(job));
+        self.start();
         for _ in 0..GRANTS_IN_A_BATCH {
             let Some(job) = self.grants.pop_front() else {
                 break;
             };
-            self.begin(job);
+            self.end(job, Ok(()));
             self.poll_copies();
         }
         self.poll_copies();
@@ -178,7 +161,7 @@ impl Mover {
             Step::Copy(Direction::In) => self.copy(job, Direction::In),
             Step::Copy(Direction::Out) => self.evictions.push_back(job),
             Step::Run(kernel) => self.launch(job, kernel),
-            Step::Conclude if job.kind() == MoveKind::Evict => self.copied.push(job),
+            Step::Conclude if job.ends_mapped() => self.grants.push_back(job),
             Step::Conclude => self.end(job, outcome),
         }
     }

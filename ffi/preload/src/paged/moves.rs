@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::paging::{Move, MoveKind};
+use ulms_core::paging::{Move, MoveKind, Pager};
 
 use super::device::Device;
 use super::packing::{Contents, Route, Step};
-use super::stock::{self, Memory, Slot};
+use super::stock::{self, Frame, Slot};
 use crate::driver::{Context, Result};
 use crate::runtime::counters;
 
@@ -24,7 +24,7 @@ pub enum Mapped {
 /// The memory that a page has. It has both kinds only during a move.
 #[derive(Clone, Copy, Default)]
 pub struct Backing {
-    pub frame: Option<Memory>,
+    pub frame: Option<Frame>,
     pub slot: Option<Slot>,
     pub mapped: Mapped,
 }
@@ -44,7 +44,7 @@ impl Backing {
         }
         if self.mapped != wanted {
             let memory = if wanted == Mapped::Frame {
-                self.frame
+                self.frame.map(|frame| frame.memory)
             } else {
                 self.slot.map(|slot| slot.memory)
             };
@@ -74,6 +74,8 @@ pub struct Job {
     access: Arc<[CUmemAccessDesc]>,
     before: Backing,
     backing: Backing,
+    /// It is to end with the page as it was.
+    is_recalled: bool,
 }
 
 impl Device {
@@ -99,10 +101,23 @@ impl Device {
             access: self.access.clone(),
             before,
             backing,
+            is_recalled: false,
         })
     }
 
-    pub fn end_job(&mut self, job: Job, succeeded: bool) {
+    /// Gives the job back if it must first map its page again.
+    #[must_use]
+    pub fn end_job(&mut self, mut job: Job, succeeded: bool) -> Option<Job> {
+        let is_wanted_back = |pager: &Pager| pager.is_recalled(job.order.page);
+        if succeeded && !job.is_recalled && self.pager.as_ref().is_some_and(is_wanted_back) {
+            job.is_recalled = true;
+            return Some(job);
+        }
+        // If the driver will not map the page again, it has left after all.
+        let succeeded = match job.is_recalled {
+            true => job.backing.mapped != job.before.mapped,
+            false => succeeded,
+        };
         let Job {
             order,
             route,
@@ -146,12 +161,13 @@ impl Device {
         if let Some(pager) = &mut self.pager {
             pager.finish_move(order.page, succeeded);
         }
+        None
     }
 }
 
 impl Job {
-    pub fn kind(&self) -> MoveKind {
-        self.order.kind
+    pub fn ends_mapped(&self) -> bool {
+        !matches!(self.order.kind, MoveKind::Evict | MoveKind::Discard)
     }
 
     /// What it has queued on the link.
@@ -159,12 +175,17 @@ impl Job {
         self.route.bytes_copied
     }
 
-    /// The mapping that comes before the route.
+    /// Unmaps the page, so that a kernel which was not seen to need it faults rather than race the copy.
     pub fn prepare(&mut self) -> Result {
-        match self.order.kind {
-            MoveKind::Back | MoveKind::Fetch | MoveKind::Evict => self.show(Mapped::Frame),
-            MoveKind::Discard | MoveKind::MapHost => Ok(()),
+        if let MoveKind::Fetch | MoveKind::Evict = self.order.kind {
+            let frame = self
+                .backing
+                .frame
+                .as_mut()
+                .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+            self.route.frame = frame.alias(self.page_bytes, self.device)?;
         }
+        self.show(Mapped::Nothing)
     }
 
     pub fn step(&self) -> Step {
@@ -180,8 +201,9 @@ impl Job {
     /// The mapping that comes after the route.
     pub fn conclude(&mut self) -> Result {
         match self.order.kind {
-            MoveKind::Back | MoveKind::Fetch => Ok(()),
-            MoveKind::Evict | MoveKind::Discard => self.show(Mapped::Nothing),
+            _ if self.is_recalled => self.show(self.before.mapped),
+            MoveKind::Back | MoveKind::Fetch => self.show(Mapped::Frame),
+            MoveKind::Evict | MoveKind::Discard => Ok(()),
             MoveKind::MapHost => {
                 // The program can write to it from now on.
                 self.route()?.1.contents = Contents::default();

@@ -12,7 +12,7 @@ use ulms_core::tables::{Habits, Targets};
 use super::device::{Device, ordinal_at};
 use super::fences::{Claim, Lane};
 use super::reach::{FIRST_ARGUMENT, Operand, Place, Reach};
-use super::state::{Locked, lock};
+use super::state::{Locked, State, lock};
 use super::worker;
 use crate::driver::{Context, RelaxedCapture, Result, Stream};
 use crate::runtime::{self, counters};
@@ -60,7 +60,7 @@ pub fn while_mapped(transfers: &[Transfer], call: &dyn Fn() -> CUresult) -> CUre
     state.finish_starting();
     let mut reach = Reach::default();
     reach.add_transfers(transfers);
-    let claims = match state.claim(OTHER, &reach.operands, Access::Listed) {
+    let claims = match state.claim(OTHER, &reach.operands, Access::Listed, None) {
         Ok(claims) => claims,
         Err(error) => return error,
     };
@@ -82,7 +82,7 @@ impl Locked {
         if self.mode.is_fitting() {
             return self.unlocked(call).check();
         }
-        self.note_context(lane.context)?;
+        let device = self.note_context(lane.context)?;
         let (kind, habits) = (work.kind(), habits_of(work));
         let habits = habits.filter(|_| !cfg!(feature = "unprotected"));
         let mut reach = Reach::default();
@@ -97,7 +97,9 @@ impl Locked {
             Access::Listed
         };
         let hinted = reach.with_activated_blocks(work);
-        let claims = self.claim(kind, hinted.as_deref().unwrap_or(&reach.operands), access)?;
+        let operands = hinted.as_deref().unwrap_or(&reach.operands);
+        let runs_on = (!work.kernels().is_empty()).then_some(device);
+        let claims = self.claim(kind, operands, access, runs_on)?;
         self.unlocked(call)
             .check()
             .inspect_err(|_| self.release(&claims))?;
@@ -117,7 +119,7 @@ impl Locked {
                 .for_each(|operand| self.tables.add(operand.range.clone(), Targets::Unknown)),
             Some(habits) if care == Care::Watch => {
                 log!(Debug, "watching {}", work.name());
-                self.watch(lane, &reach, habits, &claims);
+                self.watch(lane, work, &reach, habits, &claims);
                 return Ok(());
             }
             Some(habits) if care == Care::Guess => {
@@ -130,7 +132,12 @@ impl Locked {
             .iter()
             .map(|operand| operand.range.end - operand.range.start)
             .sum();
-        self.fence(lane, &claims, (!reach.is_anywhere).then_some(bytes));
+        self.fence(
+            lane,
+            &claims,
+            work.kernels(),
+            (!reach.is_anywhere).then_some(bytes),
+        );
         Ok(())
     }
 
@@ -149,23 +156,33 @@ impl Locked {
                 .live()
                 .map(|operand| (operand.position, operand.is_table)),
         );
-        if !is_watched && known.is_plain() && !reach.has_table {
+        if !is_watched && known.is_plain() && !reach.has_table && !reach.is_custom() {
             return Care::None;
         }
         let care = if is_watched { Care::Watch } else { Care::Guess };
+        let with_clues = known.take_expected_clues();
         let is_suspect = |operand: &&Operand| {
             let is_missed = operand.position >= FIRST_ARGUMENT
                 && known.misses_table(operand.position, operand.is_table);
-            (is_watched || is_missed) && operand.place != Place::Host
+            (is_watched || is_missed || with_clues.contains(&operand.position))
+                && operand.place != Place::Host
         };
         let suspects: Vec<_> = reach.live().filter(is_suspect).cloned().collect();
         drop(known);
-        if suspects.is_empty() {
-            return care;
+        if !suspects.is_empty() {
+            reach.with_clues.extend(with_clues);
+            self.read_again(&suspects, work, context, reach);
         }
-        let is_read = self.read_when_finished(&suspects).is_ok();
-        self.settle_reach(work, context, reach);
-        reach.is_anywhere |= !is_read;
+        let mut known = runtime::lock(habits);
+        let is_news = |operand: &&Operand| {
+            reach.with_clues.contains(&operand.position) && known.expect_clues(operand.position)
+        };
+        // Only the heads of these have been read.
+        let tables = Vec::from_iter(reach.operands.iter().filter(is_news).cloned());
+        drop(known);
+        if !tables.is_empty() && !reach.is_anywhere {
+            self.read_again(&tables, work, context, reach);
+        }
         let mut known = runtime::lock(habits);
         if is_watched && reach.is_anywhere {
             known.assume_the_worst();
@@ -177,6 +194,12 @@ impl Locked {
         care
     }
 
+    fn read_again(&mut self, blocks: &[Operand], work: &Work, context: Context, reach: &mut Reach) {
+        let is_read = self.read_when_finished(blocks, reach).is_ok();
+        self.settle_reach(work, context, reach);
+        reach.is_anywhere |= !is_read;
+    }
+
     /// Finds the reach of `work`, reading every table on the way.
     fn settle_reach(&mut self, work: &Work, context: Context, reach: &mut Reach) {
         let are_tables_known = self.finish_starting();
@@ -185,7 +208,7 @@ impl Locked {
         for _ in 0..MOST_READING_ROUNDS {
             if reach.unread.is_empty()
                 || reach.is_anywhere
-                || self.read_when_finished(&reach.unread).is_err()
+                || self.read_when_finished(&reach.unread, reach).is_err()
             {
                 break;
             }
@@ -200,21 +223,31 @@ impl Locked {
         reach.is_anywhere |= !reach.unread.is_empty();
     }
 
-    fn read_when_finished(&mut self, tables: &[Operand]) -> Result {
+    fn read_when_finished(&mut self, tables: &[Operand], reach: &Reach) -> Result {
         let _relaxed = RelaxedCapture::begin();
         let stamp = self.tables.stamp();
-        let claims = self.claim(OTHER, tables, Access::Listed)?;
-        let outcome = self.drain().and_then(|()| self.read_tables(tables, stamp));
+        let claims = self.claim(OTHER, tables, Access::Listed, None)?;
+        let mut outcome = self.drain().and_then(|()| self.read_tables(tables, stamp));
+        if reach.is_custom() {
+            outcome = outcome.and_then(|()| self.read_clues(tables, reach));
+        }
         self.release(&claims);
         outcome
     }
 
     /// Waits for the launch just made, and learns whether its kernel writes addresses.
-    fn watch(&mut self, lane: Lane, reach: &Reach, habits: &Mutex<Habits>, claims: &[Claim]) {
+    fn watch(
+        &mut self,
+        lane: Lane,
+        work: &Work,
+        reach: &Reach,
+        habits: &Mutex<Habits>,
+        claims: &[Claim],
+    ) {
         let _relaxed = RelaxedCapture::begin();
         self.guess_writes(reach, &runtime::lock(habits));
         let stamp = self.tables.stamp();
-        self.fence(lane, &[], None);
+        self.fence(lane, &[], work.kernels(), None);
         let found = self.drain().and_then(|()| self.find_writes(reach, stamp));
         let mut habits = runtime::lock(habits);
         if let Ok(written) = found {
@@ -227,7 +260,7 @@ impl Locked {
         habits.assume_the_worst();
         self.guess_writes(reach, &habits);
         drop(habits);
-        self.fence(lane, claims, None);
+        self.fence(lane, claims, work.kernels(), None);
     }
 
     /// Completes tickets whose memory no queued work needs.
@@ -237,19 +270,30 @@ impl Locked {
     }
 
     /// Gets a ready ticket on each device that is touched. They are taken in the order of the devices,
-    /// so that two threads cannot each hold what the other waits for.
-    fn claim(&mut self, kind: u64, operands: &[Operand], access: Access) -> Result<Claims> {
+    /// so that two threads cannot each hold what the other waits for. A kernel counts as touching all
+    /// that the device it `runs_on` has access to, so that no data dies under it.
+    fn claim(
+        &mut self,
+        kind: u64,
+        operands: &[Operand],
+        access: Access,
+        runs_on: Option<CUdevice>,
+    ) -> Result<Claims> {
         let mut claims = Claims::default();
         let last = self.devices.last_key_value().map_or(-1, |(&last, _)| last);
         for ordinal in 0..=last {
             let mut touches = SmallList::default();
             self.add_touches(ordinal, operands, &mut touches);
-            let is_touched = !touches.is_empty() || access == Access::Anywhere;
+            let is_touched = |device: &&mut Device| {
+                !touches.is_empty()
+                    || access == Access::Anywhere
+                    || (device.access.iter()).any(|it| Some(it.location.id) == runs_on)
+            };
             let Some(Device {
                 pager: Some(pager),
                 has_mapped_slots,
                 ..
-            }) = self.devices.get_mut(&ordinal).filter(|_| is_touched)
+            }) = self.devices.get_mut(&ordinal).filter(is_touched)
             else {
                 continue;
             };
@@ -303,11 +347,11 @@ impl Locked {
 
     fn wait_for(&mut self, ordinal: CUdevice, ticket: Ticket) -> Result {
         let mut is_expedited = false;
-        while !self.wait_until(|state| {
-            state
-                .pager(ordinal)
-                .is_none_or(|pager| pager.is_ready(ticket))
-        })? {
+        let is_ready =
+            |state: &mut State| (state.pager(ordinal)).is_none_or(|it| it.is_ready(ticket));
+        let awaited =
+            |state: &mut State| (state.pager(ordinal)).map_or(0, |it| it.pages_awaited(ticket));
+        while !self.wait_until(is_ready, awaited)? {
             let pager = self.pager(ordinal).ok_or(CUDA_ERROR_UNKNOWN)?;
             if is_expedited && pager.is_idle() {
                 log!(Error, "no memory could be freed for a launch");

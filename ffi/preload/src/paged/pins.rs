@@ -19,6 +19,8 @@ use crate::work::{Nodes, Source, Transfer};
 pub enum Pin {
     UntilFreed,
     Texture(CUtexObject),
+    /// A graph or an executable graph, until it is destroyed.
+    Graph(usize),
     /// A driver call under way, named by any address that is its own.
     Call(usize),
 }
@@ -33,6 +35,21 @@ pub struct Pins {
 impl Pins {
     pub fn has(&self, pin: Pin, range: &Range<u64>) -> bool {
         self.by_pin.contains(&(pin, range.start, range.end))
+    }
+
+    fn insert(&mut self, pin: Pin, range: &Range<u64>) -> bool {
+        self.by_start.insert((range.start, range.end, pin));
+        self.by_pin.insert((pin, range.start, range.end))
+    }
+
+    fn remove(&mut self, pin: Pin, range: &Range<u64>) {
+        self.by_start.remove(&(range.start, range.end, pin));
+        self.by_pin.remove(&(pin, range.start, range.end));
+    }
+
+    fn of(&self, pin: Pin) -> Vec<(Pin, Range<u64>)> {
+        let own = self.by_pin.range((pin, 0, 0)..(pin, u64::MAX, 0));
+        own.map(|&(pin, start, end)| (pin, start..end)).collect()
     }
 
     /// The pins in whole allocations.
@@ -60,8 +77,7 @@ impl State {
 
     fn drop_pins(&mut self, pins: Vec<(Pin, Range<u64>)>) {
         for (pin, range) in pins {
-            self.pins.by_start.remove(&(range.start, range.end, pin));
-            self.pins.by_pin.remove(&(pin, range.start, range.end));
+            self.pins.remove(pin, &range);
             if let Some(pager) = self.pager_at(range.start) {
                 pager.unpin(range);
             }
@@ -69,8 +85,7 @@ impl State {
     }
 
     fn add_pin(&mut self, pin: Pin, range: Range<u64>) {
-        self.pins.by_start.insert((range.start, range.end, pin));
-        if self.pins.by_pin.insert((pin, range.start, range.end))
+        if self.pins.insert(pin, &range)
             && let Some(pager) = self.pager_at(range.start)
         {
             pager.pin(range);
@@ -84,17 +99,41 @@ impl State {
         nodes.all_addresses().chain(unseen).collect()
     }
 
-    /// From now on, nothing in the allocation around `address` is taken for dead.
-    fn hold(&mut self, address: u64) -> Result {
-        let allocation = {
-            let guard = &epoch::pin();
-            let allocation = TRACKER
-                .allocation_at(address, guard)
-                .filter(|_| owns(address) && !TRACKER.is_held(address, guard));
-            TRACKER.hold(address, guard);
-            allocation
+    /// While `pin` lasts, nothing in the allocation around `address` is taken for dead.
+    fn hold(&mut self, pin: Pin, address: u64) -> Result {
+        let guard = epoch::pin();
+        let was_held = TRACKER.is_held(address, &guard);
+        TRACKER.hold(address, &guard);
+        let allocation = TRACKER.allocation_at(address, &guard);
+        drop(guard);
+        let Some(allocation) = allocation.filter(|_| owns(address)) else {
+            return Ok(());
         };
-        allocation.map_or(Ok(()), |allocation| self.revive(&allocation))
+        if !was_held {
+            // These were on an earlier allocation at the same addresses.
+            let stale = Vec::from_iter(self.holds.within(&allocation));
+            (stale.iter()).for_each(|(pin, range)| self.holds.remove(*pin, range));
+        }
+        self.holds.insert(pin, &allocation);
+        if was_held {
+            Ok(())
+        } else {
+            self.revive(&allocation)
+        }
+    }
+
+    /// Lets the tensors die that were dropped while only `pin` held them.
+    fn let_go(&mut self, pin: Pin) {
+        let guard = &epoch::pin();
+        for (pin, allocation) in self.holds.of(pin) {
+            self.holds.remove(pin, &allocation);
+            if self.holds.within(&allocation).next().is_none()
+                && TRACKER.allocation_at(allocation.start, guard).as_ref() == Some(&allocation)
+            {
+                TRACKER.let_go(allocation.start, guard);
+                self.report_dropped(&allocation);
+            }
+        }
     }
 }
 
@@ -105,9 +144,9 @@ pub fn pin(pin: Pin, range: Range<u64>) -> Result {
     }
     let _relaxed = RelaxedCapture::begin();
     let mut state = lock();
-    if pin == Pin::UntilFreed {
+    if let Pin::UntilFreed | Pin::Graph(_) = pin {
         // Whoever else uses it does not know when the framework here drops a tensor.
-        state.hold(range.start)?;
+        state.hold(pin, range.start)?;
     }
     let parts: Vec<_> = (state.allocations.overlapping(&range))
         .map(|it| it.range.start.max(range.start)..it.range.end.min(range.end))
@@ -125,23 +164,23 @@ pub fn pin(pin: Pin, range: Range<u64>) -> Result {
 
 pub fn unpin(pin: Pin) {
     let mut state = lock();
-    let own = (state.pins.by_pin).range((pin, 0, 0)..(pin, u64::MAX, 0));
-    let own = own.map(|&(pin, start, end)| (pin, start..end)).collect();
+    let own = state.pins.of(pin);
     state.drop_pins(own);
+    state.let_go(pin);
 }
 
 /// Keeps a graph's allocations in place, since a kernel can launch it with no call that we see.
-pub fn pin_for_graph(nodes: &Nodes) -> Result {
+pub fn pin_for_graph(graph: Pin, nodes: &Nodes) -> Result {
     let addresses = lock().addresses_in(nodes);
     let allocation = |address| TRACKER.allocation_at(address, &epoch::pin());
     let allocations: FxHashSet<_> = addresses.into_iter().filter_map(allocation).collect();
-    (allocations.into_iter()).try_for_each(|range| pin(Pin::UntilFreed, range))
+    (allocations.into_iter()).try_for_each(|range| pin(graph, range))
 }
 
 /// A graph keeps using its blocks, whatever the framework's allocator says of them.
-pub fn hold_for_graph(nodes: &Nodes) -> Result {
+pub fn hold_for_graph(graph: Pin, nodes: &Nodes) -> Result {
     let _relaxed = RelaxedCapture::begin();
     let mut state = lock();
     let addresses = state.addresses_in(nodes);
-    (addresses.into_iter()).try_for_each(|address| state.hold(address))
+    (addresses.into_iter()).try_for_each(|address| state.hold(graph, address))
 }

@@ -5,15 +5,16 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashSet;
-use ulms_core::arena::SMALL_ALIGNMENT;
 use ulms_core::epoch::{self, Guard};
+use ulms_core::reach::{block_after, for_each_neighbour};
 use ulms_core::small_list::SmallList;
 use ulms_core::tables::{Position, Targets};
 use ulms_core::tracker::Kind;
 
-use super::device::owns;
+use super::device::{ordinal_at, owns};
 use super::foreign::{Foreign, ForeignRange};
 use super::state::State;
+use crate::batches;
 use crate::blocks::TRACKER;
 use crate::driver::Context;
 use crate::framework::{HINTS, factor};
@@ -30,6 +31,10 @@ pub const FIRST_ARGUMENT: Position = 2;
 /// Pinned host memory is read at each launch that names it, up to this size.
 const MOST_HOST_BYTES_TO_READ: u64 = 64 << 20;
 
+/// Blocks that are only suspected are held while they take no more than this share of the budget.
+const BUDGETS_PER_SUSPECTED_BYTE: u64 = 16;
+const MOST_OPERANDS_WITH_SUSPECTS: usize = 64;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     Paged { is_dropped: bool },
@@ -43,8 +48,17 @@ pub struct Operand {
     pub place: Place,
     pub position: Position,
     pub is_table: bool,
-    /// It was reached through a guess.
-    is_guess: bool,
+    pub basis: Basis,
+}
+
+/// How sure it is that the work was given a block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Basis {
+    Seen,
+    /// By the habits of the kernel that wrote a table.
+    Guessed,
+    /// Only because a custom kernel once had it together with another operand.
+    Suspected,
 }
 
 #[derive(Default)]
@@ -56,6 +70,11 @@ pub struct Reach {
     pub has_table: bool,
     /// It may touch more than `operands`.
     pub is_anywhere: bool,
+    /// For each custom kernel in the work, its pointers and their positions.
+    pub custom: Vec<Vec<(Position, u64)>>,
+    /// The positions whose clues have led to a block.
+    pub with_clues: Vec<Position>,
+    suspected_bytes: u64,
 }
 
 impl Operand {
@@ -65,7 +84,7 @@ impl Operand {
             place,
             position,
             is_table: false,
-            is_guess: false,
+            basis: Basis::Seen,
         }
     }
 }
@@ -138,8 +157,12 @@ impl Reach {
         }
     }
 
+    pub fn is_custom(&self) -> bool {
+        !self.custom.is_empty()
+    }
+
     #[inline]
-    fn add(&mut self, found: Found, position: Position) {
+    pub fn add(&mut self, found: Found, position: Position) {
         match found {
             Found::Block(range, place) => self.operands.push(Operand::new(range, place, position)),
             Found::Opaque => self.is_anywhere = true,
@@ -222,15 +245,15 @@ impl State {
         }
     }
 
-    /// Like [`State::block_at`], but an address that is in no block may be the end of one, or lie just
+    /// Like [`State::block_at`], but an address that is in no block may be the end of one, or lie
     /// before one, as with an array that is indexed from 1.
     #[inline]
     pub fn block_near(&self, address: u64, guard: &Guard) -> Found {
         match self.block_at(address, guard) {
-            Found::Nothing if owns(address) => match self.block_at(address - 1, guard) {
-                Found::Nothing => self.block_at(address.next_multiple_of(SMALL_ALIGNMENT), guard),
-                before => before,
-            },
+            Found::Nothing if owns(address) => block_after(&TRACKER, address, guard)
+                .map_or(Found::Nothing, |near| {
+                    self.block_at(near.range.start, guard)
+                }),
             found => found,
         }
     }
@@ -239,18 +262,24 @@ impl State {
     pub fn find_reach(&mut self, work: &Work, context: Context, reach: &mut Reach) {
         reach.operands.clear();
         reach.unread.clear();
-        (reach.has_table, reach.is_anywhere) = (false, false);
+        reach.custom.clear();
+        reach.with_clues.clear();
+        (reach.has_table, reach.is_anywhere, reach.suspected_bytes) = (false, false, 0);
         match work {
             Work::Transfers(transfers) => return reach.add_transfers(transfers),
             Work::Opaque => reach.is_anywhere = true,
             Work::Launch(launch) => self.add_launch(launch, context, reach),
             Work::Graph(graph) => self.add_graph(graph, context, reach),
         }
+        if reach.is_custom() {
+            self.follow_clues(work, reach);
+        }
+        reach.is_anywhere |= work.kernels().iter().any(|kernel| kernel.is_doubted());
         let may_be_table =
             |operand: &Operand| operand.place == Place::Host || self.tables.any_in(&operand.range);
         if cfg!(feature = "unprotected") {
             reach.is_anywhere = false;
-        } else if reach.operands.iter().any(may_be_table) {
+        } else if reach.is_custom() || reach.operands.iter().any(may_be_table) {
             self.follow_tables(reach);
             reach.has_table = reach.operands.iter().any(|operand| operand.is_table);
         }
@@ -263,15 +292,29 @@ impl State {
                 self.block_near(word.address, &guard),
                 FIRST_ARGUMENT + word.position,
             );
-            if launch.kernel.takes_end_pointers {
-                reach.add(
-                    self.block_at(word.address - 1, &guard),
-                    FIRST_ARGUMENT + word.position,
-                );
-            }
+        }
+        let mut add_implied = |position, address| match self.block_at(address, &guard) {
+            Found::Block(range, _) if reach.operands.iter().any(|it| it.range == range) => {}
+            found => reach.add(found, position),
+        };
+        launch.for_each_implied(false, |word, address| {
+            add_implied(FIRST_ARGUMENT + word, address)
+        });
+        batches::for_each_further_block(|address| add_implied(IMPLIED, address));
+        if launch.kernel.is_custom {
+            let words = launch.words.iter();
+            let words = words.map(|word| (FIRST_ARGUMENT + word.position, word.address));
+            self.add_custom(words.collect(), &launch.pointers, reach);
         }
         drop(guard);
         self.add_variables(&launch.kernel, context, reach);
+    }
+
+    fn add_custom(&self, words: Vec<(Position, u64)>, pointers: &[u64], reach: &mut Reach) {
+        // Such memory is the device's heap, a graphics API's or the host's, and may hold tables.
+        let is_unknown = |&pointer: &u64| !owns(pointer) && self.foreign.at(pointer).is_none();
+        reach.is_anywhere |= pointers.iter().any(is_unknown);
+        reach.custom.push(words);
     }
 
     /// The tensors of the time of capture are long gone, so a graph reaches whole allocations.
@@ -286,6 +329,10 @@ impl State {
                 other => other,
             };
             reach.add(found, IMPLIED);
+        }
+        for (words, pointers) in &graph.nodes.custom {
+            let words = words.iter().map(|&address| (IMPLIED, address));
+            self.add_custom(words.collect(), pointers, reach);
         }
         // A copy from pageable memory may bring in a table that we have no way to read safely.
         let is_unseen =
@@ -326,58 +373,117 @@ impl State {
         let mut seen: Option<FxHashSet<Range<u64>>> = None;
         let mut index = 0;
         while let Some(operand) = reach.operands.get(index).cloned() {
-            let mut targets = Vec::new();
-            for (range, held) in self.tables.overlapping(&operand.range) {
-                reach.operands[index].is_table = true;
-                let is_guess = matches!(held, Targets::Guessed(_));
-                // Guesses built on guesses would soon take in the whole model.
-                if *held == Targets::Unknown || (is_guess && operand.is_guess) {
-                    let range =
-                        range.start.max(operand.range.start)..range.end.min(operand.range.end);
-                    reach.unread.push(Operand {
-                        range,
-                        ..operand.clone()
-                    });
-                } else {
-                    targets.extend(held.addresses().iter().map(|&address| (address, is_guess)));
-                }
-            }
-            if operand.place == Place::Host {
-                let is_readable =
-                    operand.range.end - operand.range.start <= MOST_HOST_BYTES_TO_READ;
-                if is_readable && !super::hidden::has_late_host_writes() {
-                    // SAFETY: pinned memory on record, which cannot be freed while the state is locked.
-                    let found =
-                        unsafe { self.targets_in_host(&operand.range, operand.range.start) };
-                    reach.operands[index].is_table |= !found.is_empty();
-                    targets.extend(found.into_iter().map(|address| (address, false)));
-                } else {
-                    reach.is_anywhere = true;
-                }
+            let mut targets = self.targets_of(&operand, reach);
+            let is_table = self.tables.any_in(&operand.range) || !targets.is_empty();
+            reach.operands[index].is_table = is_table;
+            // A library's kernel that has had no table here is not about to follow one.
+            if is_table || reach.is_custom() {
+                targets.extend(self.suspects_of(&operand, reach));
             }
             if !targets.is_empty() {
                 let seen = seen.get_or_insert_with(|| {
-                    reach
-                        .operands
-                        .iter()
-                        .map(|operand| operand.range.clone())
-                        .collect()
+                    (reach.operands.iter().map(|it| it.range.clone())).collect()
                 });
-                let guard = &epoch::pin();
-                for (address, is_guess) in targets {
-                    match self.block_near(address, guard) {
+                for (target, basis) in targets {
+                    let has_neighbours = reach.is_custom() && basis == Basis::Seen;
+                    self.for_each_block_in(&target, has_neighbours, |found| match found {
                         Found::Block(range, place) if seen.insert(range.clone()) => {
                             reach.operands.push(Operand {
-                                is_guess,
+                                basis,
                                 ..Operand::new(range, place, INDIRECT)
                             });
                         }
                         Found::Opaque => reach.is_anywhere = true,
                         _ => {}
-                    }
+                    });
                 }
             }
             index += 1;
         }
+    }
+
+    /// What an operand points at. Notes in `reach` the parts for which that is not known.
+    fn targets_of(&self, operand: &Operand, reach: &mut Reach) -> Vec<(Range<u64>, Basis)> {
+        let mut targets = Vec::new();
+        for (range, held) in self.tables.overlapping(&operand.range) {
+            let basis = match held {
+                Targets::Known(_) => Basis::Seen,
+                // Guesses built on guesses would soon take in the whole model.
+                Targets::Guessed(_) if operand.basis == Basis::Seen => Basis::Guessed,
+                _ => {
+                    reach.unread.push(Operand {
+                        range: range.start.max(operand.range.start)
+                            ..range.end.min(operand.range.end),
+                        ..operand.clone()
+                    });
+                    continue;
+                }
+            };
+            targets.extend(held.ranges().iter().map(|target| (target.clone(), basis)));
+        }
+        if operand.place == Place::Host {
+            if reach.is_custom() {
+                // It may wait for the host, which then fills this memory or any other.
+                super::hidden::expect_late_host_writes();
+            }
+            let is_readable = operand.range.end - operand.range.start <= MOST_HOST_BYTES_TO_READ;
+            if is_readable && !super::hidden::has_late_host_writes() {
+                // SAFETY: pinned memory on record, which cannot be freed while the state is locked.
+                let found = unsafe { self.targets_in_host(&operand.range, operand.range.start) };
+                targets.extend(found.into_iter().map(|target| (target, Basis::Seen)));
+            } else {
+                reach.is_anywhere = true;
+            }
+        }
+        targets
+    }
+
+    /// The blocks that an operand is suspected of pointing at, if holding them costs next to nothing.
+    /// Otherwise the operand is to be read.
+    fn suspects_of(&self, operand: &Operand, reach: &mut Reach) -> Vec<(Range<u64>, Basis)> {
+        let Some(suspicions) = self.tables.suspicions(&operand.range) else {
+            return Vec::new();
+        };
+        let is_new = |range: &&Range<u64>| !reach.operands.iter().any(|it| it.range == **range);
+        let new = Vec::from_iter(suspicions.ranges().iter().filter(is_new).cloned());
+        let bytes: u64 = new.iter().map(|range| range.end - range.start).sum();
+        let room = counters().budget_bytes.load(Relaxed) / BUDGETS_PER_SUSPECTED_BYTE;
+        let is_resident = |range: &Range<u64>| {
+            let device = ordinal_at(range.start).and_then(|ordinal| self.devices.get(&ordinal));
+            device.is_none_or(|device| device.is_resident(range))
+        };
+        if suspicions == Targets::Unknown
+            || reach.suspected_bytes + bytes > room
+            || reach.operands.len() > MOST_OPERANDS_WITH_SUSPECTS && !new.is_empty()
+            || !new.iter().all(is_resident)
+        {
+            reach.unread.push(operand.clone());
+            return Vec::new();
+        }
+        reach.suspected_bytes += bytes;
+        new.into_iter().map(|it| (it, Basis::Suspected)).collect()
+    }
+
+    /// Visits the blocks that the addresses in `target` may stand for.
+    fn for_each_block_in(
+        &self,
+        target: &Range<u64>,
+        has_neighbours: bool,
+        mut visit: impl FnMut(Found),
+    ) {
+        let guard = &epoch::pin();
+        for edge in [target.start, target.end - 1] {
+            visit(self.block_near(edge, guard));
+            if has_neighbours {
+                for_each_neighbour(&TRACKER, edge, guard, |block| {
+                    if block.is_in_use() {
+                        visit(self.block_at(block.range.start, guard));
+                    }
+                });
+            }
+        }
+        TRACKER.for_each_block(target.clone(), guard, |block| {
+            visit(self.block_at(block.range.start, guard))
+        });
     }
 }

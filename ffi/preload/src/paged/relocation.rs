@@ -7,7 +7,7 @@ use cuda_sys_shim::cuda::*;
 use super::allocations::Owner;
 use super::device::owns;
 use super::mappings::{Handle, Home, Mappings, is_ours, note_real};
-use super::state::{PATIENCE, lock};
+use super::state::{PATIENCE, State, lock};
 use super::stock::{self, Memory};
 use crate::dispatch::Halt;
 use crate::driver::{Result, Stream, insist};
@@ -98,12 +98,13 @@ impl Mappings {
         let moved = group.into_iter().map(|(part, _)| part).zip(copies);
         self.stranded
             .extend(moved.filter(|(part, _)| is_mapped(part)));
-        let is_clear = state.wait_until(|state| {
-            state.device_at(pages.start).is_ok_and(|device| {
+        let still_kept = |state: &mut State| {
+            state.device_at(pages.start).map_or(0, |device| {
                 device.strip_spares();
-                device.spare.range(pages.clone()).next().is_none()
+                device.spare.range(pages.clone()).count()
             })
-        })?;
+        };
+        let is_clear = state.wait_until(|state| still_kept(state) == 0, still_kept)?;
         drop(state);
         is_clear.then_some(()).ok_or(CUDA_ERROR_NOT_READY)?;
         self.map_stranded()

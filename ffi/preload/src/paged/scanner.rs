@@ -66,6 +66,11 @@ impl Scanner {
                 starts.map(move |start| start..range.end.min(start + most_bytes))
             })
             .peekable();
+        let mut search = |start, bytes: &[u8]| {
+            find_addresses(bytes, start, window, |offset, address| {
+                found(start + offset as u64, address)
+            })
+        };
         let searched = self.context.within(|| {
             while pieces.peek().is_some() {
                 // Each piece with the index of its first mark.
@@ -77,12 +82,25 @@ impl Scanner {
                 let marked = self.mark(&round, marks, window)?;
                 marked
                     .chunks(STAGED_CHUNKS)
-                    .try_for_each(|chunks| self.read(chunks, window, &mut found))?;
+                    .try_for_each(|chunks| self.read(chunks, &mut search))?;
             }
             Ok(())
         });
         // What was queued before the failure must not outlive the caller's hold on the ranges.
         searched.inspect_err(|_| self.context.wait_out(self.stream))
+    }
+
+    /// The bytes of a range, on the same terms as [`Scanner::search`].
+    pub fn download(&self, range: &Range<u64>) -> Result<Vec<u8>> {
+        let chunk = |start| start..range.end.min(start + CHUNK_BYTES);
+        let chunks = Vec::from_iter(range.clone().step_by(CHUNK_BYTES as usize).map(chunk));
+        let mut all = Vec::new();
+        let mut append = |_, bytes: &[u8]| all.extend_from_slice(bytes);
+        let mut groups = chunks.chunks(STAGED_CHUNKS);
+        (self.context)
+            .within(|| groups.try_for_each(|chunks| self.read(chunks, &mut append)))
+            .inspect_err(|_| self.context.wait_out(self.stream))?;
+        Ok(all)
     }
 
     /// Returns the chunks that hold addresses.
@@ -125,12 +143,8 @@ impl Scanner {
         Ok(marked.collect())
     }
 
-    fn read(
-        &self,
-        chunks: &[Range<u64>],
-        window: &Range<u64>,
-        found: &mut impl FnMut(u64, u64),
-    ) -> Result {
+    /// Calls `visit` with the start and the bytes of each chunk.
+    fn read(&self, chunks: &[Range<u64>], visit: &mut impl FnMut(u64, &[u8])) -> Result {
         let staged = || {
             chunks
                 .iter()
@@ -146,9 +160,7 @@ impl Scanner {
             let bytes = unsafe {
                 std::slice::from_raw_parts(at as *const u8, (chunk.end - chunk.start) as usize)
             };
-            find_addresses(bytes, chunk.start, window, |offset, address| {
-                found(chunk.start + offset as u64, address)
-            });
+            visit(chunk.start, bytes);
         }
         Ok(())
     }

@@ -26,6 +26,8 @@ use crate::runtime;
 pub const PATIENCE: Duration = Duration::from_secs(3);
 /// How often a thread looks at what nobody will announce.
 pub const POLL: Duration = Duration::from_micros(50);
+/// How often a waiter takes stock of its progress, which may mean looking at many pages.
+const STOCKTAKING: Duration = Duration::from_millis(100);
 /// The lock is mostly held for microseconds, and being put to sleep and woken takes longer than this.
 const SPIN: Duration = Duration::from_micros(40);
 /// A wait ends in an error once this many moves have failed during it. Fewer may be passing faults.
@@ -45,6 +47,8 @@ pub struct State {
     pub allocations: Allocations,
     pub pools: Pools,
     pub pins: Pins,
+    /// The allocations in which nothing dies.
+    pub holds: Pins,
     pub foreign: ForeignRanges,
     pub mode: Mode,
     /// Kept only while paging.
@@ -53,8 +57,6 @@ pub struct State {
     pub fences: Fences,
     /// Threads in [`Locked::wait_until`].
     pub waiters: usize,
-    /// Counts retired fences and finished moves.
-    pub progress: u64,
     /// The number of moves that have failed, and the last one's error.
     pub failures: (u64, Option<CUresult>),
 }
@@ -109,13 +111,8 @@ pub fn lock() -> Locked {
         })
         .find(|guard| guard.is_some() || began.elapsed() > SPIN)?
     };
-    Locked(Some(
-        STATE
-            .try_lock()
-            .ok()
-            .or_else(try_for_a_while)
-            .unwrap_or_else(|| runtime::lock(&STATE)),
-    ))
+    let guard = STATE.try_lock().ok().or_else(try_for_a_while);
+    Locked::unless_broken(guard.unwrap_or_else(|| runtime::lock(&STATE)))
 }
 
 /// Whether the lock is let go within [`PATIENCE`].
@@ -131,6 +128,14 @@ pub fn comes_free() -> bool {
 }
 
 impl Locked {
+    /// After a panic the state may be half changed, so this fails the call as the panic did.
+    fn unless_broken(guard: MutexGuard<'static, State>) -> Self {
+        if runtime::is_broken() || STATE.is_poisoned() {
+            std::panic::resume_unwind(Box::new(()));
+        }
+        Self(Some(guard))
+    }
+
     pub fn unlocked<T>(&mut self, body: impl FnOnce() -> T) -> T {
         self.0 = None;
         let result = body();
@@ -138,18 +143,24 @@ impl Locked {
         result
     }
 
-    /// Waits for the worker to make `is_done` true. False if nothing has happened for [`PATIENCE`].
+    /// Waits for the worker to make `is_done` true. False if for [`PATIENCE`] neither `remaining` nor
+    /// the work from before the wait has shrunk. What other threads queue meanwhile is no progress.
     ///
     /// It is the launching thread that waits, never the GPU: a stream that waited for our thread
     /// would deadlock with any driver call that synchronises.
-    pub fn wait_until(&mut self, mut is_done: impl FnMut(&mut State) -> bool) -> Result<bool> {
+    pub fn wait_until(
+        &mut self,
+        mut is_done: impl FnMut(&mut State) -> bool,
+        mut remaining: impl FnMut(&mut State) -> usize,
+    ) -> Result<bool> {
         if is_done(self) {
             return Ok(true);
         }
         let (began, failures) = (Instant::now(), self.failures.0);
-        let (mut progress, mut last_progress) = (self.progress, began);
+        let (mut least, mut last_progress, mut last_look) = ([usize::MAX; 2], began, began);
         self.waiters += 1;
         self.close_batches(|_| true);
+        let last_fence = self.fences.last_id();
         worker::wake();
         let outcome = loop {
             self.sleep();
@@ -159,10 +170,19 @@ impl Locked {
                 && count - failures > FAILURES_TOLERATED
             {
                 break Err(error);
-            } else if self.progress != progress {
-                (progress, last_progress) = (self.progress, Instant::now());
-            } else if last_progress.elapsed() > PATIENCE {
-                break Ok(false);
+            } else if last_look.elapsed() > STOCKTAKING {
+                last_look = Instant::now();
+                let left = [remaining(self), self.fences.outstanding_through(last_fence)];
+                for (least, left) in least
+                    .iter_mut()
+                    .zip(left)
+                    .filter(|(least, left)| left < least)
+                {
+                    (*least, last_progress) = (left, last_look);
+                }
+                if last_progress.elapsed() > PATIENCE {
+                    break Ok(false);
+                }
             }
         };
         self.waiters -= 1;
@@ -192,7 +212,7 @@ impl Locked {
             self.unlocked(worker::work_in_this_thread);
         } else if let Some(guard) = self.0.take() {
             let woken = PROGRESS.wait_timeout(guard, PATIENCE / 32);
-            self.0 = Some(woken.unwrap_or_else(PoisonError::into_inner).0);
+            *self = Self::unless_broken(woken.unwrap_or_else(PoisonError::into_inner).0);
         }
     }
 }

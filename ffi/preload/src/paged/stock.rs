@@ -20,6 +20,25 @@ const LEAST_BYTES_FOR_A_THREAD: u64 = 8 << 20;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Memory(pub CUmemGenericAllocationHandle);
 
+/// A page of device memory. Copies use an address of its own, which the program does not know.
+#[derive(Clone, Copy)]
+pub struct Frame {
+    pub memory: Memory,
+    alias: u64,
+    /// A job that fits does without.
+    is_alias_mapped: bool,
+}
+
+impl Frame {
+    pub fn alias(&mut self, bytes: u64, device: CUdevice) -> Result<u64> {
+        if !self.is_alias_mapped {
+            (self.memory).map_for(self.alias, bytes, &[driver::access_for(device)])?;
+            self.is_alias_mapped = true;
+        }
+        Ok(self.alias)
+    }
+}
+
 /// A page of host memory, always mapped at an address of its own for copies to use.
 #[derive(Clone, Copy)]
 pub struct Slot {
@@ -81,11 +100,11 @@ pub fn count_up(now: &AtomicU64, peak: &AtomicU64, bytes: u64) {
 
 pub struct Stock {
     page_bytes: u64,
-    /// Addresses for slots, apart from the program's so that those pack tightly.
+    /// Addresses for frames and slots, apart from the program's so that those pack tightly.
     aliases: Arena,
     frame_properties: CUmemAllocationProp,
     slot_properties: CUmemAllocationProp,
-    pub free_frames: Vec<Memory>,
+    pub free_frames: Vec<Frame>,
     pub free_slots: SpareSlots<Slot>,
     /// Free or in use.
     pub frames: usize,
@@ -149,10 +168,18 @@ impl Stock {
 
     /// Adds as many of `count` frames as the driver gives.
     pub fn add_frames(&mut self, count: usize) {
-        for frame in
-            (0..count).map_while(|_| Memory::create(self.page_bytes, &self.frame_properties).ok())
-        {
-            self.free_frames.push(frame);
+        for _ in 0..count {
+            let Some(aliases) = self.aliases.reserve(self.page_bytes, self.page_bytes) else {
+                return;
+            };
+            let Ok(memory) = Memory::create(self.page_bytes, &self.frame_properties) else {
+                return self.aliases.release(aliases);
+            };
+            self.free_frames.push(Frame {
+                memory,
+                alias: aliases.start,
+                is_alias_mapped: false,
+            });
             self.frames += 1;
             count_up(
                 &counters().device_bytes,
@@ -165,9 +192,13 @@ impl Stock {
     /// Gives free frames back to the driver until there are `most` in all.
     pub fn shed_frames(&mut self, most: usize) {
         while self.frames > most
-            && let Some(frame) = self.free_frames.pop()
+            && let Some(frame) = (self.free_frames).pop_if(|frame| {
+                !frame.is_alias_mapped || unmap(frame.alias, self.page_bytes).is_ok()
+            })
         {
-            frame.release();
+            frame.memory.release();
+            self.aliases
+                .release(frame.alias..frame.alias + self.page_bytes);
             self.frames -= 1;
             counters().device_bytes.fetch_sub(self.page_bytes, Relaxed);
         }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
+use cuda_sys_shim::cuda::CUDA_ERROR_ILLEGAL_ADDRESS;
 use ulms_core::ring::{Channel, TrySendError};
 
 use super::fences::Fence;
@@ -34,6 +35,8 @@ pub struct Worker {
     retired: Vec<Fence>,
     mover: Mover,
     has_failed: bool,
+    /// A fence has shown that a kernel used an illegal address.
+    has_faulted: bool,
     /// Something has happened since the pager was last asked for orders.
     has_news: bool,
     /// Some work has finished since the thread last looked, so more is likely soon.
@@ -109,7 +112,7 @@ fn run() {
             std::thread::sleep(POLL);
         }
         let mut worker = runtime::lock(&WORKER);
-        if is_exiting() {
+        if is_exiting() || runtime::is_broken() {
             return;
         }
         let pause = runtime::guard(LONGEST_PAUSE, || worker.turn());
@@ -136,14 +139,14 @@ impl Worker {
         self.receive();
         self.poll_fences();
         self.mover.tend_links();
-        self.mover.unmap();
+        self.mover.start();
         let mut pause = if self.is_worth_consulting() {
             self.consult_pager()
         } else {
             LONGEST_PAUSE
         };
         // The frames of dead pages should be in time for this batch of grants.
-        if self.mover.unmap() {
+        if self.mover.start() {
             pause = self.consult_pager();
         }
         // Only once copies have started can the next look tell that the GPU waits for them.
@@ -219,13 +222,15 @@ impl Worker {
     }
 
     fn poll_fences(&mut self) {
-        let is_done = |fence: &Fence| {
-            fence
+        let mut is_done = |fence: &Fence| {
+            let outcome = fence
                 .event
-                .is_none_or(|event| fence.lane.context.has_reached(event) != Ok(false))
+                .map(|event| fence.lane.context.has_reached(event));
+            self.has_faulted |= outcome == Some(Err(CUDA_ERROR_ILLEGAL_ADDRESS));
+            outcome != Some(Ok(false))
         };
         self.fences.retain_mut(|queue| {
-            while queue.front().is_some_and(is_done) {
+            while queue.front().is_some_and(&mut is_done) {
                 self.retired.extend(queue.pop_front());
             }
             !queue.is_empty()
@@ -239,16 +244,17 @@ impl Worker {
             .for_each(|fence| self.accept(Some(fence)));
         self.has_retired |= self.has_unreported();
         self.has_news |= self.has_unreported();
+        if self.has_faulted {
+            state.explain_illegal_address();
+        }
         self.retired.drain(..).for_each(|fence| state.retire(fence));
-        for (job, outcome) in self.mover.ended.drain(..) {
-            match outcome {
-                Ok(()) => state.progress += 1,
-                Err(error) => {
-                    (state.failures, self.has_failed) = ((state.failures.0 + 1, Some(error)), true)
-                }
+        for (job, outcome) in std::mem::take(&mut self.mover.ended) {
+            if let Err(error) = outcome {
+                (state.failures, self.has_failed) = ((state.failures.0 + 1, Some(error)), true)
             }
             if let Ok(device) = state.device(job.device) {
-                device.end_job(job, outcome.is_ok());
+                runtime::panic_if_asked("moves");
+                (device.end_job(job, outcome.is_ok())).map(|recalled| self.mover.recall(recalled));
             }
         }
         state.wake_waiters();
@@ -259,7 +265,6 @@ impl Worker {
         let _relaxed = RelaxedCapture::begin();
         loop {
             self.mover.grant();
-            self.mover.unmap();
             self.report(&mut state::lock());
             if !self.mover.is_copying() && !self.mover.has_work() {
                 return;

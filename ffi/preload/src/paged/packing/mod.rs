@@ -19,7 +19,7 @@ pub use self::buffer::Kernel;
 pub use self::route::{Contents, Route, Step};
 use super::device::Device;
 use super::state::State;
-use super::stock::{self, Memory};
+use super::stock::{self, Frame};
 use crate::driver::{self, Context};
 use crate::runtime::settings;
 
@@ -27,7 +27,7 @@ use crate::runtime::settings;
 const SURVEY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A buffer with a frame mapped under it.
-type Staging = (Buffer, Memory);
+type Staging = (Buffer, Frame);
 
 #[derive(Default)]
 pub struct Packer {
@@ -126,7 +126,11 @@ impl Device {
             && let Some(mut buffer) = packer.unbacked.pop_if(|buffer| {
                 let access = buffer.context.device().map(driver::access_for);
                 access
-                    .and_then(|access| frame.map_for(buffer.address, self.page_bytes, &[access]))
+                    .and_then(|access| {
+                        frame
+                            .memory
+                            .map_for(buffer.address, self.page_bytes, &[access])
+                    })
                     .is_ok()
             })
         {

@@ -46,6 +46,8 @@ pub enum Step {
 
 pub struct Route {
     pub step: Step,
+    /// The alias of the page's frame, once the move has begun.
+    pub frame: u64,
     order: Move,
     page_bytes: u64,
     staging: Option<Staging>,
@@ -96,6 +98,7 @@ impl Device {
         };
         Route {
             step,
+            frame: 0,
             order,
             page_bytes: self.page_bytes,
             staging,
@@ -158,10 +161,7 @@ impl Route {
         let contents = if is_out { self.outgoing } else { slot.contents };
         let (device, runs): (_, Vec<_>) = match self.staging.as_ref().zip(contents.packed_bytes) {
             Some(((buffer, _), bytes)) => (buffer.address, std::iter::once(0..bytes).collect()),
-            None => (
-                self.order.page,
-                self.order.data.runs(self.page_bytes).collect(),
-            ),
+            None => (self.frame, self.order.data.runs(self.page_bytes).collect()),
         };
         let (to, from) = if is_out {
             (slot.alias, device)
@@ -191,11 +191,11 @@ impl Route {
     /// Starts a `Run` step, and returns the event behind it. With `None`, it is over already.
     pub fn launch(&mut self, kernel: Kernel, slot: &mut Slot) -> Option<(Context, Event)> {
         let (buffer, _) = self.staging.as_mut()?;
-        let Move { page, kind, data } = self.order;
+        let Move { kind, data, .. } = self.order;
         let page = if kind == MoveKind::MapHost {
             slot.alias
         } else {
-            page
+            self.frame
         };
         // SAFETY: the move owns the page and the slot until the kernel has ended or been withdrawn,
         // and in the second case the packer sets the buffer aside.

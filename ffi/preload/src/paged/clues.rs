@@ -1,0 +1,91 @@
+//! Reading the start of a custom kernel's blocks closely, for offsets and disguised addresses.
+
+use std::ops::Range;
+
+use ulms_core::epoch::pin;
+use ulms_core::reach::Clues;
+
+use super::reach::{INDIRECT, Operand, Place, Reach};
+use super::state::State;
+use crate::blocks::{self, TRACKER};
+use crate::driver::Result;
+use crate::work::Work;
+
+/// How much is read after a pointer: at first, and where clues have been found.
+const HEAD_BYTES: u64 = 32 << 10;
+const TABLE_BYTES: u64 = 1 << 20;
+
+pub fn in_bytes(bytes: &[u8], position: u64) -> Option<Clues> {
+    let ours = super::device::addresses();
+    let window = blocks::window();
+    let addresses = ours.start.max(window.start)..ours.end.min(window.end);
+    Clues::read(bytes, position, &addresses, &TRACKER, &pin())
+}
+
+impl State {
+    /// Adds the blocks that the clues on record lead to.
+    pub fn follow_clues(&self, work: &Work, reach: &mut Reach) {
+        let guard = &pin();
+        let mut found = Vec::new();
+        for words in &reach.custom {
+            let bases = Vec::from_iter(words.iter().map(|&(_, address)| address));
+            let is_given = |operand: &&Operand| {
+                matches!(work, Work::Launch(_)) || bases.iter().any(|it| operand.range.contains(it))
+            };
+            for operand in reach.live().filter(is_given) {
+                for clues in self.tables.clues_in(&operand.range) {
+                    if clues.has_disguised_addresses() {
+                        let custom = work.kernels().iter().filter(|kernel| kernel.is_custom);
+                        custom.for_each(|it| it.doubt("it is given packed or tagged pointers"));
+                    }
+                    let add = |block: ulms_core::tracker::Block| {
+                        found.push((block.range, operand.position))
+                    };
+                    clues.follow(&TRACKER, &bases, guard, add);
+                }
+            }
+        }
+        let mut seen = rustc_hash::FxHashSet::default();
+        if !found.is_empty() {
+            seen.extend(reach.operands.iter().map(|it| it.range.clone()));
+        }
+        for (range, position) in found {
+            if seen.insert(range.clone()) {
+                reach.add(self.block_at(range.start, guard), INDIRECT);
+                if !reach.with_clues.contains(&position) {
+                    reach.with_clues.push(position);
+                }
+            }
+        }
+    }
+
+    /// Replaces the clues of some of the blocks in `reach`, which are mapped and at rest.
+    pub fn read_clues(&mut self, operands: &[Operand], reach: &Reach) -> Result {
+        for operand in operands.iter().filter(|it| it.place != Place::Host) {
+            let pointers = reach.custom.iter().flatten().map(|&(_, address)| address);
+            let mut starts = Vec::from_iter(pointers.filter(|it| operand.range.contains(it)));
+            starts.sort_unstable();
+            starts.dedup();
+            starts.extend(starts.is_empty().then_some(operand.range.start));
+            let most = match reach.with_clues.contains(&operand.position) {
+                true => TABLE_BYTES,
+                false => HEAD_BYTES,
+            };
+            let ends = starts.iter().skip(1).chain([&operand.range.end]);
+            for (&start, &end) in starts.iter().zip(ends) {
+                self.read_clues_in(start..end.min(start + most), operand.place)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_clues_in(&mut self, range: Range<u64>, place: Place) -> Result {
+        let parts = self.readable_parts(&Operand::new(range, place, INDIRECT))?;
+        for (context, part) in parts {
+            let bytes = self.scanner_in(context)?.download(&part)?;
+            let clues = in_bytes(&bytes, part.start);
+            self.tables.set_clues(part, clues);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,49 @@
+//! Explaining an illegal address, which a pointer that we did not see may have caused.
+
+use std::sync::Once;
+
+use cuda_sys_shim::cuda::*;
+use ulms_settings::variable::MAP_ALL_FOR;
+
+use super::state::{State, lock};
+
+const MOST_NAMES: usize = 8;
+
+/// Call with each error that the program is given.
+#[cold]
+pub fn explain(error: CUresult) {
+    if error == CUDA_ERROR_ILLEGAL_ADDRESS && super::has_paged() {
+        lock().explain_illegal_address();
+    }
+}
+
+impl State {
+    /// Call before the fences of the broken context are retired.
+    pub fn explain_illegal_address(&self) {
+        static ONCE: Once = Once::new();
+        if self.mode.is_fitting() {
+            return;
+        }
+        ONCE.call_once(|| {
+            let mut kernels = Vec::from_iter(self.fences.kernels_in_flight());
+            kernels.sort_by_key(|kernel| (!kernel.is_custom, &kernel.name));
+            let mut names = Vec::from_iter(kernels.iter().map(|kernel| &*kernel.name));
+            names.dedup();
+            let more = match names.len().saturating_sub(MOST_NAMES) {
+                0 => String::new(),
+                count => format!(" and {count} more"),
+            };
+            names.truncate(MOST_NAMES);
+            let in_flight = match names.join(", ") {
+                none if none.is_empty() => "none that ulms saw".into(),
+                some => some + &more,
+            };
+            log!(
+                Error,
+                "a kernel used an illegal address, and paging may be the cause: the kernel may reach \
+                 memory by a disguised pointer.\n  Kernels in flight: {in_flight}\n  To run such a \
+                 kernel with all memory mapped, set {MAP_ALL_FOR} to a part of its name, or to `all`."
+            );
+        });
+    }
+}
