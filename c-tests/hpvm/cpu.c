@@ -57,6 +57,20 @@ TEST(a_nested_graph_transposes_without_opencl) {
   CHECK(!dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_NOLOAD));
 }
 
+TEST(the_dimension_just_past_the_last_is_what_was_pushed_for_it) {
+  enum { DEPTH = 12 }; /* deep enough for frames on the heap */
+  for (int i = 0; i < DEPTH; i++) {
+    int dims = i % 4;
+    llvm_hpvm_cpu_dstack_push(dims, 5 * (dims > 0), dims > 0, 6 * (dims > 1), dims > 1, 7 * (dims > 2), dims > 2);
+  }
+  for (int level = 0; level < DEPTH; level++) {
+    int dims = (DEPTH - 1 - level) % 4;
+    CHECK(llvm_hpvm_cpu_getDimLimit(level, dims) == 0 && llvm_hpvm_cpu_getDimInstance(level, dims) == 0);
+  }
+  llvm_hpvm_cpu_dstack_push(1, 4, 3, 9, 8, 0, 0);
+  CHECK(llvm_hpvm_cpu_getDimLimit(0, 1) == 9 && llvm_hpvm_cpu_getDimInstance(0, 1) == 8);
+}
+
 static pthread_barrier_t together;
 
 static void *nest_deeply(void *name) {
@@ -136,7 +150,7 @@ FAILS(a_level_too_far, "ERROR: llvm_hpvm_cpu_getDimLimit: level 1 is out of rang
 }
 FAILS(the_largest_level, "level 4294967295 is out of range") { llvm_hpvm_cpu_getDimLimit(~0u, 0); }
 FAILS(a_dimension_too_far, "ERROR: llvm_hpvm_cpu_getDimInstance: dimension 2 is out of range") {
-  llvm_hpvm_cpu_dstack_push(2, 4, 0, 4, 0, 0, 0);
+  llvm_hpvm_cpu_dstack_push(1, 4, 0, 0, 0, 0, 0);
   llvm_hpvm_cpu_getDimInstance(0, 2);
 }
 FAILS(four_dimensions, "llvm_hpvm_cpu_dstack_push: a node has at most 3") {

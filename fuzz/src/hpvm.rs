@@ -101,12 +101,15 @@ fn depth(frames: &mut Vec<(u32, u64)>, call: DepthCall) {
             assert_eq!(popped.is_some(), frames.pop().is_some());
         }
         DepthCall::Ask { level, dimension } => {
-            let (level, axis) = (u32::from(level), u32::from(dimension % 4));
+            let (level, axis) = (u32::from(level), u32::from(dimension % 5));
             let found = depth_stack::position_quickly(level, axis)
                 .or_else(|| depth_stack::position(level, axis).ok());
             let frame = frames.iter().rev().nth(level as usize);
-            let frame = frame.filter(|(dimensions, _)| axis < *dimensions);
-            let expected = frame.map(|(_, base)| (base ^ u64::from(axis), !base ^ u64::from(axis)));
+            let frame = frame.filter(|(dimensions, _)| axis <= *dimensions);
+            let expected = frame.map(|(_, base)| match u64::from(axis) {
+                3 => (0, 0),
+                axis => (base ^ axis, !base ^ axis),
+            });
             assert_eq!(found.map(|found| (found.limit, found.instance)), expected);
         }
     }

@@ -10,7 +10,7 @@ const DIMENSIONS: usize = 3;
 const INLINE_FRAMES: usize = 8;
 
 /// One instance's place along one dimension of its node.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Position {
     /// How many instances there are.
     pub limit: u64,
@@ -154,9 +154,11 @@ impl Frame {
         })
     }
 
+    /// Compiled programs also ask for the dimension just past the last. HPVM's own runtime answers
+    /// with what was pushed for it, which is zero. After the third there is nothing pushed.
     #[inline]
     fn position(&self, dimension: u32) -> Option<Position> {
-        let used = self.positions.get(..self.dimensions as usize)?;
-        used.get(dimension as usize).copied()
+        let pushed = self.positions.get(dimension as usize);
+        (dimension <= self.dimensions).then(|| pushed.copied().unwrap_or_default())
     }
 }
