@@ -1,7 +1,6 @@
 /* Work that must not be repeated, waits that must not happen, and memory that must not grow. */
 #include "kernels.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <malloc.h>
 #include <semaphore.h>
@@ -13,9 +12,7 @@ enum { N = 1024 };
 static int data[N], other[N];
 
 static void *prepare(void) {
-  Dl_info spy;
-  CHECK(dladdr(spy_kernel_has_finished, &spy));
-  setenv("OPENCL_DYLIB_PATH", spy.dli_fname, 1);
+  spy_on_runtime();
   llvm_hpvm_track_mem(data, sizeof data);
   llvm_hpvm_track_mem(other, sizeof other);
   return launch(SMALL_KERNELS, "add");

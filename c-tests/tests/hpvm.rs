@@ -53,9 +53,22 @@ fn sgemm_and_stencil() {
 }
 
 #[test]
+fn kernels_as_the_compiler_writes_them() {
+    passes(CProgram::new("hpvm/dialect.c"));
+}
+
+fn spy() -> PathBuf {
+    CProgram::new("hpvm/spy.c").shared().arg("-lOpenCL").build()
+}
+
+#[test]
 fn economy() {
-    let spy = CProgram::new("hpvm/spy.c").shared().arg("-lOpenCL").build();
-    passes(CProgram::new("hpvm/economy.c").link(&spy));
+    passes(CProgram::new("hpvm/economy.c").link(&spy()));
+}
+
+#[test]
+fn failed_commands() {
+    passes(CProgram::new("hpvm/failed_commands.c").link(&spy()));
 }
 
 fn edge_detection(library: &Path) -> Command {

@@ -2,12 +2,12 @@
 
 use std::sync::{Mutex, OnceLock};
 
-use opencl3::command_queue::CommandQueue;
 use opencl3::context::Context;
 use ulms_core::ring::Ring;
 
 use super::pool::Pool;
 use super::programs::Programs;
+use super::queue::Queue;
 use super::status::{OrFail, Status};
 use super::transfer::Transfers;
 use crate::timers::device_time;
@@ -21,7 +21,7 @@ pub(super) struct Device {
     pub(super) programs: Programs,
     pub(super) pool: Pool,
     pub(super) transfers: Transfers,
-    idle_queues: Ring<CommandQueue>,
+    idle_queues: Ring<Queue>,
 }
 
 impl Device {
@@ -59,15 +59,12 @@ impl Device {
     ///
     /// All device work goes through here, so none outlives its call, and queues need no ordering
     /// among themselves.
-    pub(super) fn run<T>(&self, enqueue: impl FnOnce(&CommandQueue) -> Status<T>) -> Status<T> {
-        let queue = match self.idle_queues.pop() {
-            Ok(queue) => queue,
-            Err(_) => CommandQueue::create_default(&self.context, 0)?,
-        };
-        let outcome = enqueue(&queue);
-        let finished = queue.finish();
+    pub(super) fn run(&self, enqueue: impl FnOnce(&Queue) -> Status) -> Status {
+        let mut queue = (self.idle_queues.pop()).or_else(|_| Queue::new(&self.context))?;
+        // A queue may be unusable after a failure, so only one that did well is kept.
+        enqueue(&queue).and(queue.finish())?;
         // One queue too many is dropped.
         let _ = self.idle_queues.push(queue);
-        outcome.and_then(|value| finished.map(|()| value))
+        Ok(())
     }
 }

@@ -85,11 +85,11 @@ impl DeviceCopy {
 
     fn copy_to(&self, larger: &Memory) -> Status {
         larger.device.run(|queue| {
-            let (queue, from, to) = (queue.get(), self.handle(), larger.handle());
+            let (raw, from, to) = (queue.commands.get(), self.handle(), larger.handle());
             // SAFETY: the handles are live, and OpenCL checks the length.
             let event =
-                unsafe { enqueue_copy_buffer(queue, from, to, 0, 0, self.length, 0, ptr::null())? };
-            drop(Event::new(event));
+                unsafe { enqueue_copy_buffer(raw, from, to, 0, 0, self.length, 0, ptr::null())? };
+            queue.watch(Event::new(event));
             Ok(())
         })
     }
@@ -101,12 +101,12 @@ fn zero(memory: &Memory, range: Range<usize>) -> Status {
     let (offset, length) = (range.start, range.len());
     let width = 1 << (offset | length | size_of_val(&ZEROS)).trailing_zeros();
     memory.device.run(|queue| {
-        let (queue, buffer, zeros) = (queue.get(), memory.handle(), ZEROS.as_ptr().cast());
+        let (raw, buffer, zeros) = (queue.commands.get(), memory.handle(), ZEROS.as_ptr().cast());
         // SAFETY: the handles are live, `ZEROS` holds `width` bytes, and OpenCL checks the range.
         let event = unsafe {
-            enqueue_fill_buffer(queue, buffer, zeros, width, offset, length, 0, ptr::null())?
+            enqueue_fill_buffer(raw, buffer, zeros, width, offset, length, 0, ptr::null())?
         };
-        drop(Event::new(event));
+        queue.watch(Event::new(event));
         Ok(())
     })
 }

@@ -6,11 +6,14 @@
 mod choice;
 mod device;
 mod device_copy;
+mod dialect;
 mod node;
 mod outputs;
 mod pool;
 mod programs;
+mod queue;
 mod status;
+mod tokens;
 mod transfer;
 
 use std::ffi::{CStr, OsStr, c_int, c_void};

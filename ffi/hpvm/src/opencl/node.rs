@@ -129,14 +129,14 @@ impl Node {
             // SAFETY: the sizes have `dimensions` entries, and every buffer is held or owned here.
             // `run` finishes the queue.
             self.device.run(|queue| unsafe {
-                queue.enqueue_nd_range_kernel(
+                queue.watch(queue.commands.enqueue_nd_range_kernel(
                     kernel,
                     dimensions,
                     ptr::null(),
                     global,
                     local,
                     &[],
-                )?;
+                )?);
                 self.outputs.read_ahead(queue)
             })
         });

@@ -6,11 +6,11 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuda_sys_shim::opencl::CL_INVALID_BUFFER_SIZE;
-use opencl3::command_queue::CommandQueue;
 use opencl3::memory::cl_mem;
 
 use super::device::Device;
 use super::pool::Memory;
+use super::queue::Queue;
 use super::status::{self, OrFail, Status};
 use super::transfer::{self, Direction};
 use crate::Result;
@@ -82,16 +82,16 @@ impl Outputs {
     ///
     /// # Safety
     /// The queue finishes before `self` is used again.
-    pub(super) unsafe fn read_ahead(&mut self, queue: &CommandQueue) -> Status {
+    pub(super) unsafe fn read_ahead(&mut self, queue: &Queue) -> Status {
         let execution = EXECUTIONS.fetch_add(1, Relaxed) + 1;
         let is_new = |field: &&mut Field| !field.read && field.read_ahead_at.is_none();
         for field in self.fields.iter_mut().filter(is_new) {
             if field.size <= MOST_BYTES_TO_READ_AHEAD {
                 let (buffer, block) = (field.memory.handle(), room(&mut field.block, field.size));
                 // SAFETY: the buffer and the block have that size, and the caller keeps both.
-                unsafe {
+                queue.watch(unsafe {
                     transfer::enqueue(queue, Direction::ToHost, buffer, 0..field.size, block)?
-                };
+                });
                 field.read_ahead_at = Some(execution);
             }
         }

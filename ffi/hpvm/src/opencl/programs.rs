@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use opencl3::context::Context;
 use opencl3::program::Program;
 
+use super::dialect;
 use super::status::OrFail;
 use crate::{Error, Result, lock};
 
@@ -69,10 +70,23 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn build(context: &Context, source: &[u8], path: &Path) -> Result<Program> {
-    let mut program = Program::create_from_source(context, &String::from_utf8_lossy(source))
-        .or_fail("Failure to create program from binary")?;
-    if program.build(context.devices(), "").is_ok() {
+    let compile = |source: &[u8]| -> Result<_> {
+        let mut program = Program::create_from_source(context, &String::from_utf8_lossy(source))
+            .or_fail("Failure to create program from binary")?;
+        let is_built = program.build(context.devices(), "").is_ok();
+        Ok((program, is_built))
+    };
+    // The mended source goes first, because drivers print on standard error when a build fails.
+    let mended = dialect::mended(source);
+    let (program, is_built) = compile(mended.as_deref().unwrap_or(source))?;
+    if is_built {
         return Ok(program);
+    }
+    // A macro or an included file may define what seemed to be a built-in.
+    if mended.is_some()
+        && let (as_written, true) = compile(source)?
+    {
+        return Ok(as_written);
     }
     let log = program.get_build_log(context.default_device());
     let log = log.or_fail("Failure to collect program build log")?;

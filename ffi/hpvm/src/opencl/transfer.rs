@@ -10,9 +10,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{iter, ptr, thread};
 
-use opencl3::command_queue::{
-    CommandQueue, enqueue_map_buffer, enqueue_read_buffer, enqueue_write_buffer,
-};
+use opencl3::command_queue::{enqueue_map_buffer, enqueue_read_buffer, enqueue_write_buffer};
 use opencl3::event::Event;
 use opencl3::memory::{
     Buffer, CL_MAP_READ, CL_MAP_WRITE, CL_MAP_WRITE_INVALIDATE_REGION, CL_MEM_ALLOC_HOST_PTR,
@@ -22,6 +20,7 @@ use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_map_flags};
 use ulms_core::ring::Ring;
 
 use super::device::Device;
+use super::queue::{Queue, wait_for};
 use super::status::Status;
 
 const CHUNK: usize = 1 << 20;
@@ -54,7 +53,7 @@ struct Stage {
 /// One transfer, shared by its threads. Addresses are integers so that it can be.
 struct Job<'a> {
     device: &'a Device,
-    queue: &'a CommandQueue,
+    queue: &'a Queue,
     direction: Direction,
     buffer: usize,
     host: usize,
@@ -111,13 +110,13 @@ pub(super) unsafe fn copy(
 /// # Safety
 /// `buffer` must be live, and `host` valid for the range's length until the copy has finished.
 pub(super) unsafe fn enqueue(
-    queue: &CommandQueue,
+    queue: &Queue,
     direction: Direction,
     buffer: cl_mem,
     range: Range<usize>,
     host: *mut c_void,
 ) -> Status<Event> {
-    let (queue, at, size, none) = (queue.get(), range.start, range.len(), ptr::null());
+    let (queue, at, size, none) = (queue.commands.get(), range.start, range.len(), ptr::null());
     // SAFETY: the caller's promise.
     let event = unsafe {
         if direction == Direction::ToHost {
@@ -147,13 +146,8 @@ fn pointer<T>(address: usize) -> *mut T {
 }
 
 /// Maps `range` of a live buffer, and returns the address of its first byte.
-fn map(
-    queue: &CommandQueue,
-    buffer: usize,
-    flags: cl_map_flags,
-    range: Range<usize>,
-) -> Status<usize> {
-    let (queue, buffer, mut mapped) = (queue.get(), pointer(buffer), ptr::null_mut());
+fn map(queue: &Queue, buffer: usize, flags: cl_map_flags, range: Range<usize>) -> Status<usize> {
+    let (queue, buffer, mut mapped) = (queue.commands.get(), pointer(buffer), ptr::null_mut());
     let (offset, length) = (range.start, range.len());
     // SAFETY: both handles are live, and OpenCL checks the range.
     let event = unsafe {
@@ -169,7 +163,8 @@ fn map(
             ptr::null(),
         )?
     };
-    drop(Event::new(event));
+    // Even a blocking call need not report that its own command failed.
+    wait_for(Event::new(event))?;
     Ok(mapped.expose_provenance())
 }
 
@@ -200,7 +195,8 @@ impl Job<'_> {
 
     fn direct(&self, range: Range<usize>) -> Status {
         let address = self.host + range.start;
-        self.enqueue(range, address).map(drop)
+        self.queue.watch(self.enqueue(range, address)?);
+        Ok(())
     }
 
     fn mapped(&self, range: Range<usize>, threads: usize) -> Status {
@@ -218,7 +214,9 @@ impl Job<'_> {
         })?;
         let (buffer, mapped) = (pointer(self.buffer), pointer(mapped));
         // SAFETY: this is the mapping made above, and every thread has finished with it.
-        unsafe { self.queue.enqueue_unmap_mem_object(buffer, mapped, &[]) }.map(drop)
+        let event = unsafe { (self.queue.commands).enqueue_unmap_mem_object(buffer, mapped, &[])? };
+        self.queue.watch(event);
+        Ok(())
     }
 
     /// One thread's share of a transfer through pinned memory.
@@ -230,7 +228,7 @@ impl Job<'_> {
         let outcome = self.pump(&stage);
         if outcome.is_err() {
             // A chunk may still be on the link.
-            let _ = self.queue.finish();
+            let _ = self.queue.commands.finish();
         }
         let _ = stages.push(stage);
         outcome
@@ -238,7 +236,7 @@ impl Job<'_> {
 
     fn pump(&self, stage: &Stage) -> Status {
         let complete = |(event, chunk, slot): (Event, Range<usize>, usize)| -> Status {
-            event.wait()?;
+            wait_for(event)?;
             if self.direction == Direction::ToHost {
                 self.memcpy(chunk, slot);
             }
@@ -251,7 +249,7 @@ impl Job<'_> {
                 self.memcpy(chunk.clone(), slot);
             }
             let event = self.enqueue(chunk.clone(), slot)?;
-            self.queue.flush()?;
+            self.queue.commands.flush()?;
             in_flight
                 .replace((event, chunk, slot))
                 .map_or(Ok(()), complete)?;
