@@ -1,5 +1,7 @@
 //! `ulms hpvm`: puts this runtime into an HPVM compiler that is already built, and takes it out.
 
+mod functions;
+
 use std::fs;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
@@ -18,8 +20,10 @@ const ORIGINAL: &str = "hpvm-rt.bc.original";
 const LIBRARY: &str = "libulms_hpvm.so";
 
 /// LLVM reads a module as text or as bitcode, whatever its name.
-const MODULE_TEXT: &str = include_str!("../ffi/include/hpvm-rt.ll");
+const MODULE_TEXT: &str = include_str!("../../ffi/include/hpvm-rt.ll");
 const SIGNATURE: &[u8] = b"; The ulms HPVM runtime";
+/// The functions that the compiler's passes may call start with this.
+const PREFIX: &str = "llvm_hpvm_";
 
 /// Make an HPVM compiler link programs to this runtime, or undo that
 #[derive(clap::Args)]
@@ -66,20 +70,46 @@ impl Build {
     }
 }
 
+fn read(file: &Path) -> Result<Vec<u8>> {
+    fs::read(file).with_context(|| format!("cannot read {}", file.display()))
+}
+
 /// False if the module is ours, or is missing because an installation was interrupted.
 fn is_original(module: &Path) -> Result<bool> {
-    let read = || fs::read(module).with_context(|| format!("cannot read {}", module.display()));
-    Ok(module.exists() && !read()?.starts_with(SIGNATURE))
+    Ok(module.exists() && !read(module)?.starts_with(SIGNATURE))
+}
+
+/// HPVM's passes look functions up in the module, and do not check that they are there.
+fn check_replaceable(original: &Path) -> Result<()> {
+    let theirs = functions::public_in(&read(original)?)
+        .with_context(|| format!("cannot list the functions of {}", original.display()))?;
+    let ours = functions::public_in(MODULE_TEXT.as_bytes())?;
+    let lacking = theirs.difference(&ours).map(String::as_str);
+    let lacking: Vec<_> = lacking.filter(|name| name.starts_with(PREFIX)).collect();
+    ensure!(
+        lacking.is_empty(),
+        "{} has functions that this runtime lacks: {}. Nothing was changed. \
+         This runtime is for HPVM 0.5 and 1.0",
+        original.display(),
+        lacking.join(", ")
+    );
+    Ok(())
 }
 
 /// The library goes beside the module, not in a cache: linked programs name it for good, and
 /// everyone who can use the compiler can read it there.
 fn install(folder: &Path) -> Result<String> {
     let [module, original, library] = [MODULE, ORIGINAL, LIBRARY].map(|name| folder.join(name));
+    let is_first = is_original(&module)?;
+    if is_first {
+        check_replaceable(&module)?;
+    } else if original.exists() {
+        check_replaceable(&original)?;
+    }
     let new_library = staged(folder, &fs::read(carried::path(carried::HPVM)?)?)?;
     let new_module = staged(folder, module_for(&library).as_bytes())?;
     new_library.persist(&library)?;
-    if is_original(&module)? {
+    if is_first {
         fs::rename(&module, &original)?;
     }
     new_module.persist(&module)?;
@@ -94,13 +124,23 @@ fn uninstall(folder: &Path) -> Result<String> {
     if is_original(&module)? {
         return Ok(format!("{} is already HPVM's own.", module.display()));
     }
-    fs::rename(&original, &module)
+    restore(folder, &original, &module)
         .with_context(|| format!("cannot restore {}", original.display()))?;
     Ok(format!(
         "Restored {}.\n{} stays, for the programs that were linked to it.",
         module.display(),
         library.display()
     ))
+}
+
+/// Makes a new file, so that `make` finds it newer than the programs and links them again. Only
+/// the old file's owner could change its time.
+fn restore(folder: &Path, original: &Path, module: &Path) -> Result<()> {
+    let restored = staged(folder, &fs::read(original)?)?;
+    let permissions = fs::metadata(original)?.permissions();
+    restored.as_file().set_permissions(permissions)?;
+    restored.persist(module)?;
+    Ok(fs::remove_file(original)?)
 }
 
 fn module_for(library: &Path) -> String {
