@@ -71,6 +71,16 @@ static long start_and_end_stream(long n) {
   return n;
 }
 
+/* For each port. A runtime may put off work from the start to the first item. */
+static long stream_of_one_item(long n) {
+  stage.ports = n;
+  void *graph = llvm_hpvm_streamLaunch(set_up, objects);
+  llvm_hpvm_streamPush(graph, objects);
+  free(llvm_hpvm_streamPop(graph));
+  llvm_hpvm_streamWait(graph);
+  return n;
+}
+
 /* For each port. */
 static long wide_items(long n) {
   static void *graph;
@@ -189,7 +199,7 @@ int main(int count, char **arguments) {
       CASE(plain_graphs, 30, MOST),      CASE(start_and_end_stream, 2, 1000), CASE(wide_items, 2, 1000),
       CASE(lone_timer, 30, MOST),        CASE(switch_timers, 30, MOST),       CASE(add_subtimers, 5, 1000),
       CASE(switch_subtimers, 5, 1000),   CASE(print_timers, 5, 1000),         CASE(launch_and_clear, 1, 3000),
-      CASE(many_arguments, 2, 100),      CASE(there_and_back, 3, 200000),
+      CASE(many_arguments, 2, 100),      CASE(there_and_back, 3, 200000),     CASE(stream_of_one_item, 2, 1000),
   };
   (void)count;
   return run_case(cases, sizeof cases / sizeof *cases, arguments);

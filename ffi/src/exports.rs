@@ -24,7 +24,7 @@ macro_rules! exports {
             #[unsafe(no_mangle)]
             #[allow(unused_unsafe)]
             unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
-                #[inline(never)]
+                $(#[inline(never)] #[doc = concat!("Kept out of ", stringify!($quick))])?
                 extern "C" fn guarded($($argument: $type),*) $(-> $result)? {
                     // SAFETY: the C caller keeps the header's contract, which is the callee's.
                     guard(stringify!($name), || unsafe { $body })

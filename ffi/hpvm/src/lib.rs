@@ -6,9 +6,9 @@
 pub mod cpu;
 pub mod depth_stack;
 mod error;
+mod handles;
 pub mod memory;
 pub mod opencl;
-mod registry;
 mod stdout;
 pub mod stream;
 pub mod timers;
@@ -17,8 +17,15 @@ pub use error::{Error, Result, guard};
 
 /// The one place that names the primitives which the loom models replace.
 mod sync {
-    pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, atomic};
+    pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, atomic};
+
+    pub(crate) use ulms_core::ring::Channel;
 }
+
+/// Keeps a value off its neighbours' cache lines.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
 
 /// A poisoned lock means that a panic is already ending the process, so other threads carry on.
 fn lock<T>(mutex: &sync::Mutex<T>) -> sync::MutexGuard<'_, T> {

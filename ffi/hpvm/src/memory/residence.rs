@@ -17,8 +17,19 @@ pub(crate) struct Hint(pub(crate) AtomicUsize);
 impl Hint {
     #[inline]
     pub(crate) fn vouches_for(&self, address: usize) -> bool {
-        // Acquire: pairs with the Release in `bring_to_host`, so the downloaded bytes are visible.
+        // Acquire: pairs with the Release in `vouch_for`, so the downloaded bytes are visible.
         address != 0 && self.0.load(Acquire) == address
+    }
+
+    pub(crate) fn vouch_for(&self, address: usize) {
+        // Release: pairs with the Acquire in `vouches_for`.
+        self.0.store(address, Release);
+    }
+
+    pub(crate) fn withdraw(&self) {
+        // Relaxed: nothing is published, and a request that the program orders after this call
+        // cannot read an older value.
+        self.0.store(0, Relaxed);
     }
 }
 
@@ -63,12 +74,6 @@ impl<C> Residence<C> {
             place,
         })
     }
-
-    fn withdraw_hint(&self) {
-        // Relaxed: nothing is published, and a request that the program orders after this call
-        // cannot read an older value.
-        self.hint.0.store(0, Relaxed);
-    }
 }
 
 impl<C> Held<'_, C> {
@@ -82,8 +87,7 @@ impl<C> Held<'_, C> {
             download(copy)?;
             *self.place = Place::Host;
         }
-        // Release: pairs with the Acquire in `vouches_for`.
-        self.object.hint.0.store(self.object.address, Release);
+        self.object.hint.vouch_for(self.object.address);
         Ok(())
     }
 
@@ -93,7 +97,7 @@ impl<C> Held<'_, C> {
         upload: impl FnOnce() -> Result<C, E>,
     ) -> Result<&mut C, E> {
         if let Place::Host = *self.place {
-            self.object.withdraw_hint();
+            self.object.hint.withdraw();
             *self.place = Place::Device(upload()?);
         }
         match &mut *self.place {
@@ -104,7 +108,7 @@ impl<C> Held<'_, C> {
 
     /// Drops the device copy with no download.
     pub(crate) fn untrack(mut self) {
-        self.object.withdraw_hint();
+        self.object.hint.withdraw();
         *self.place = Place::Untracked;
     }
 }

@@ -25,7 +25,7 @@ use cuda_sys_shim::opencl::{CL_INVALID_VALUE, cl_context, cl_mem};
 use opencl3::kernel::{Kernel, create_kernel};
 use opencl3::memory::{CL_MEM_SIZE, get_mem_object_info};
 
-use crate::registry::Handles;
+use crate::handles::Handles;
 use crate::timers::device_time;
 use crate::{Error, Result, lock};
 use device::Device;

@@ -1,33 +1,37 @@
 //! One streaming graph: its buffers, and the thread of each stage.
 
-use std::collections::BTreeMap;
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 use std::{io, mem, ptr};
 
-use super::buffer::{Kind, LastFlags, Queue};
+use super::buffer::{Kind, LastFlags};
+use super::first_waits::linger;
 use super::progress::Progress;
-use super::{Apart, Buffer, Role};
+use super::queue::Queue;
+use super::{Buffer, Role};
 use crate::cpu::Routine;
-use crate::{Error, Result, lock};
+use crate::{Apart, Error, Result, lock};
 
 const VALUE_BYTES: usize = size_of::<u64>();
 
-#[derive(Default)]
-struct Port {
+/// Several stages may read one port, each through a buffer of its own.
+struct Input {
+    port: u32,
     size: usize,
-    /// Several stages may read one port.
-    queues: Vec<Arc<Queue>>,
+    buffer: Arc<Buffer>,
 }
 
 #[derive(Default)]
 struct Inputs {
-    ports: BTreeMap<u32, Port>,
+    list: Vec<Input>,
+    /// By port. A push sorts the list, so that binding in any order stays cheap.
+    is_sorted: bool,
     ended: bool,
 }
 
 /// Each with its size, in the order of the result's fields.
-type Outputs = Vec<(Arc<Queue>, usize)>;
+type Outputs = Vec<(Arc<Buffer>, usize)>;
 
 /// A push or pop holds its side's lock while it waits, so an item's fields stay together. The
 /// lists that end the stream are therefore kept apart from both.
@@ -49,27 +53,23 @@ impl Graph {
                 "a port of {size} bytes is too large: a buffer carries up to {VALUE_BYTES}"
             )));
         }
-        let new_queue = || Arc::new(Queue::new());
         let buffer = Arc::new(Buffer(match role {
-            Role::Input { port } => {
-                let (queue, mut inputs) = (new_queue(), lock(&self.inputs.0));
-                let port = inputs.ports.entry(port).or_default();
-                port.size = size;
-                port.queues.push(Arc::clone(&queue));
-                Kind::Values(queue)
-            }
-            Role::Output => {
-                let queue = new_queue();
-                lock(&self.outputs.0).push((Arc::clone(&queue), size));
-                Kind::Values(queue)
-            }
-            Role::Edge => Kind::Values(new_queue()),
             Role::LastFlag => Kind::LastFlags(Box::new(Apart(LastFlags {
                 progress: Arc::clone(&self.progress),
                 reader: self.progress.0.add_reader(),
                 waiter: Default::default(),
             }))),
+            _ => Kind::Values(Queue::default()),
         }));
+        match role {
+            Role::Input { port } => {
+                let (buffer, mut inputs) = (Arc::clone(&buffer), lock(&self.inputs.0));
+                inputs.list.push(Input { port, size, buffer });
+                inputs.is_sorted = false;
+            }
+            Role::Output => lock(&self.outputs.0).push((Arc::clone(&buffer), size)),
+            Role::Edge | Role::LastFlag => {}
+        }
         let handle = Arc::as_ptr(&buffer);
         lock(&self.buffers).push((buffer, role));
         Ok(handle)
@@ -98,22 +98,27 @@ impl Graph {
     /// # Safety
     /// `fields` must be null, or readable for the sum of the ports' sizes.
     pub(super) unsafe fn push(&self, mut fields: *const u8) -> Result {
-        let inputs = lock(&self.inputs.0);
+        let mut inputs = lock(&self.inputs.0);
         if inputs.ended {
             return Err(Error::new("the stream has ended"));
         }
-        for port in inputs.ports.values() {
+        if !mem::replace(&mut inputs.is_sorted, true) {
+            inputs.list.sort_by_key(|input| input.port);
+        }
+        for readers in inputs.list.chunk_by(|a, b| a.port == b.port) {
+            // The size that the port was last bound with holds.
+            let size = readers[readers.len() - 1].size;
             if fields.is_null() {
                 return Err(Error::null("argument block"));
             }
             let mut value = [0; VALUE_BYTES];
             // SAFETY: the caller's promise, and a port is no larger than `value`.
             unsafe {
-                fields.copy_to_nonoverlapping(value.as_mut_ptr(), port.size);
-                fields = fields.add(port.size);
+                fields.copy_to_nonoverlapping(value.as_mut_ptr(), size);
+                fields = fields.add(size);
             }
-            for queue in &port.queues {
-                queue.push(u64::from_le_bytes(value));
+            for reader in readers {
+                reader.buffer.push(u64::from_le_bytes(value));
             }
         }
         self.progress.0.add_item();
@@ -132,8 +137,8 @@ impl Graph {
             return Err(Error::new("out of memory"));
         }
         let mut field = block.cast::<u8>();
-        for (queue, size) in outputs.iter() {
-            let value = queue.pop_before_close().or_else(|| {
+        for (queue, size) in queues(&outputs) {
+            let value = queue.pop().or_else(|| {
                 let _stages_have_returned = lock(&self.threads);
                 queue.pop_late()
             });
@@ -144,8 +149,8 @@ impl Graph {
             };
             // SAFETY: the block has room for every field, and none is larger than `value`.
             unsafe {
-                field.copy_from_nonoverlapping(value.to_le_bytes().as_ptr(), *size);
-                field = field.add(*size);
+                field.copy_from_nonoverlapping(value.to_le_bytes().as_ptr(), size);
+                field = field.add(size);
             }
         }
         Ok(block)
@@ -172,7 +177,7 @@ impl Graph {
 
     pub(super) fn has_results(&self) -> bool {
         let outputs = lock(&self.outputs.0);
-        outputs.iter().any(|(queue, _)| queue.has_leftovers())
+        queues(&outputs).any(|(queue, _)| queue.has_leftovers())
     }
 
     pub(super) fn discard_results(&self) {
@@ -181,12 +186,16 @@ impl Graph {
 
     fn close(&self, wanted: impl Fn(Role) -> bool) {
         for (buffer, role) in lock(&self.buffers).iter() {
-            match &buffer.0 {
-                Kind::Values(queue) if wanted(*role) => queue.close(),
+            match buffer.queue() {
+                Some(queue) if wanted(*role) => queue.close(),
                 _ => {}
             }
         }
     }
+}
+
+fn queues(outputs: &Outputs) -> impl Iterator<Item = (&Queue, usize)> {
+    (outputs.iter()).filter_map(|(buffer, size)| Some((buffer.queue()?, *size)))
 }
 
 fn no_result() -> Error {
@@ -195,7 +204,17 @@ fn no_result() -> Error {
 
 fn join(threads: &mut Vec<libc::pthread_t>) {
     for thread in threads.drain(..) {
-        // SAFETY: the thread was created joinable, and leaves the list as it is joined.
-        unsafe { libc::pthread_join(thread, ptr::null_mut()) };
+        // A stage that was told to end is usually gone sooner than this thread could be woken.
+        let is_joined = Cell::new(false);
+        linger(&|| {
+            // SAFETY: the thread was created joinable, and has not been joined.
+            let joins = || unsafe { libc::pthread_tryjoin_np(thread, ptr::null_mut()) } == 0;
+            is_joined.set(is_joined.get() || joins());
+            is_joined.get()
+        });
+        if !is_joined.get() {
+            // SAFETY: as above.
+            unsafe { libc::pthread_join(thread, ptr::null_mut()) };
+        }
     }
 }

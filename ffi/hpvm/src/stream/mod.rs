@@ -1,8 +1,10 @@
 //! Streaming graphs: a thread for each stage, and a ring on each edge.
 
 mod buffer;
+mod first_waits;
 mod graph;
 mod progress;
+mod queue;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -10,7 +12,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
 use crate::cpu::Routine;
-use crate::registry::Handles;
+use crate::handles::Handles;
 use crate::{Error, Result, lock};
 pub use buffer::Buffer;
 use graph::Graph;
@@ -33,11 +35,6 @@ pub enum Role {
     /// Tells a stage whether the stream has ended.
     LastFlag,
 }
-
-/// Keeps a value off its neighbours' cache lines.
-#[derive(Default)]
-#[repr(align(128))]
-struct Apart<T>(T);
 
 static GRAPHS: Handles<Graph> = Handles::new("graph handle", 1);
 
@@ -75,7 +72,7 @@ pub unsafe fn launch(setup: Option<Setup>, arguments: *mut c_void) -> Result<*mu
 
 /// Adds a buffer for values of `size` bytes. It lives until the graph's [`wait`] returns.
 pub fn add_buffer(graph: *mut c_void, role: Role, size: u64) -> Result<*const Buffer> {
-    GRAPHS.get(graph)?.add_buffer(role, size)
+    with_graph(graph, |graph| graph.add_buffer(role, size))
 }
 
 /// Checks a buffer's handle.

@@ -125,8 +125,12 @@ impl Progress {
         let mut irregular = lock(&self.irregular);
         change(&mut irregular);
         // Relaxed: the lock publishes the change.
-        let _ = (self.state).fetch_update(Relaxed, Relaxed, |state| Some(state & !WATCHED | flag));
+        let before =
+            (self.state).fetch_update(Relaxed, Relaxed, |state| Some(state & !WATCHED | flag));
         drop(irregular);
-        self.changed.notify_all();
+        // Notifying is a system call, even with nobody asleep.
+        if before.is_ok_and(|state| state & WATCHED != 0) {
+            self.changed.notify_all();
+        }
     }
 }

@@ -3,6 +3,8 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use super::subtimers::SubTimerList;
+
 /// The printed name of each category, by [`TimerId`]. The first is never printed.
 pub const CATEGORY_NAMES: [&str; CATEGORIES] = [
     "None",
@@ -56,21 +58,6 @@ pub struct Timer {
     pub(super) running: c_int,
     pub(super) elapsed: u64,
     pub(super) started: u64,
-}
-
-#[repr(C)]
-pub(super) struct SubTimer {
-    /// From `CString::into_raw`.
-    pub(super) label: *mut c_char,
-    pub(super) timer: Timer,
-    pub(super) next: Option<Box<SubTimer>>,
-}
-
-#[repr(C)]
-pub(super) struct SubTimerList {
-    /// Null, or the member of this list that is being charged.
-    pub(super) current: *mut SubTimer,
-    pub(super) first: Option<Box<SubTimer>>,
 }
 
 /// The start of an interval of device time. Every runtime call finishes its device work before it

@@ -3,21 +3,25 @@
 pub(crate) mod device_time;
 mod layout;
 mod set;
+mod subtimers;
+mod turns;
 
 use std::ffi::{CStr, c_void};
-use std::sync::{Mutex, Once};
+use std::mem::MaybeUninit;
+use std::sync::Once;
 
-use crate::{Error, Result, lock, stdout};
+use crate::{Error, Result, stdout};
 use layout::CATEGORIES;
 pub use layout::{CATEGORY_NAMES, Timer, TimerId, TimerSet};
+use turns::Turn;
 
 fn now() -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
+    let mut time = MaybeUninit::uninit();
+    // SAFETY: the monotonic clock always exists, so the call fills `time`.
+    let time = unsafe {
+        libc::clock_gettime(libc::CLOCK_MONOTONIC, time.as_mut_ptr());
+        time.assume_init()
     };
-    // SAFETY: `time` is writable, and the monotonic clock always exists.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
@@ -32,12 +36,12 @@ pub fn reset(timer: Option<&mut Timer>) -> Result {
 
 /// Starts `timer`, unless it is running.
 pub fn start(timer: Option<&mut Timer>) -> Result {
-    present(timer).map(|timer| timer.start(now()))
+    present(timer).map(|timer| timer.start(now))
 }
 
 /// Stops `timer`, unless it is stopped.
 pub fn stop(timer: Option<&mut Timer>) -> Result {
-    present(timer).map(|timer| timer.stop(now()))
+    present(timer).map(|timer| timer.stop(now))
 }
 
 /// The seconds that `timer` had run when it was last stopped.
@@ -46,7 +50,8 @@ pub fn elapsed_seconds(timer: Option<&mut Timer>) -> Result<f64> {
     if timer.running != 0 {
         stdout::note("Elapsed time from a running timer is inaccurate");
     }
-    Ok(timer.elapsed as f64 / 1e9)
+    // A signed number converts in one instruction, and holds 292 years.
+    Ok(timer.elapsed as i64 as f64 / 1e9)
 }
 
 /// A set that C owns, and that other threads may be using.
@@ -81,15 +86,21 @@ impl SharedSet {
         if self.0.is_null() {
             return Err(Error::null("timer set"));
         }
-        // SAFETY: valid, by the promise made to `new`.
-        unsafe { self.0.write(TimerSet::starting_at(now())) };
+        // In place, because moving a set costs more than the rest of this call.
+        // SAFETY: valid, by the promise made to `new`; and all zeros is the default set.
+        unsafe {
+            self.0.write_bytes(0, 1);
+            (*self.0).wall_begin = now();
+        }
         Ok(())
     }
 
     /// Frees the subtimers and the marker. The categories' times stay readable.
     pub fn destroy(self) -> Result {
         self.with(|set| {
-            set.switch(TimerId::NONE, None, now());
+            if set.current != TimerId::NONE {
+                set.switch(TimerId::NONE, None, now());
+            }
             set.marker = None;
             set.subtimers = Default::default();
         })
@@ -132,10 +143,8 @@ impl SharedSet {
     }
 
     fn with<T>(self, access: impl FnOnce(&mut TimerSet) -> T) -> Result<T> {
-        // The C layout has no room for a lock, so sets share a few, chosen by address.
-        static LOCKS: [Mutex<()>; 16] = [const { Mutex::new(()) }; 16];
-        let _exclusive = lock(&LOCKS[self.0.addr() / size_of::<TimerSet>() % LOCKS.len()]);
-        // SAFETY: valid by the promise made to `new`, and every access holds this lock.
+        let _turn = Turn::with(self.0);
+        // SAFETY: valid by the promise made to `new`, and every access has a turn.
         let set = unsafe { self.0.as_mut() };
         set.map(access).ok_or_else(|| Error::null("timer set"))
     }

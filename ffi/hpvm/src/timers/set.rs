@@ -1,9 +1,9 @@
 //! Switching between categories and printing them. The caller supplies the time.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 use std::{iter, ptr};
 
-use super::layout::{CATEGORY_NAMES, Marker, SubTimer, SubTimerList, Timer, TimerId, TimerSet};
+use super::layout::{CATEGORY_NAMES, Marker, Timer, TimerId, TimerSet};
 
 const NAME_WIDTH: usize = 20;
 
@@ -19,17 +19,19 @@ impl TimerId {
 }
 
 impl Timer {
-    pub(super) fn start(&mut self, now: u64) {
+    /// The clock is read only if it is needed.
+    pub(super) fn start(&mut self, clock: impl FnOnce() -> u64) {
         if self.running == 0 {
             self.running = 1;
-            self.started = now;
+            self.started = clock();
         }
     }
 
-    pub(super) fn stop(&mut self, now: u64) {
+    pub(super) fn stop(&mut self, clock: impl FnOnce() -> u64) {
         if self.running != 0 {
-            self.elapsed = self.total(now);
             self.running = 0;
+            let now = clock();
+            self.elapsed += now.saturating_sub(self.started);
             self.started = now;
         }
     }
@@ -38,44 +40,6 @@ impl Timer {
         match self.running {
             0 => self.elapsed,
             _ => self.elapsed + now.saturating_sub(self.started),
-        }
-    }
-}
-
-impl SubTimer {
-    fn label(&self) -> &CStr {
-        // SAFETY: the label came from a `CString` and lives as long as the subtimer.
-        unsafe { CStr::from_ptr(self.label) }
-    }
-}
-
-impl SubTimerList {
-    fn iter(&self) -> impl Iterator<Item = &SubTimer> {
-        iter::successors(self.first.as_deref(), |subtimer| subtimer.next.as_deref())
-    }
-
-    fn find(&mut self, label: &CStr) -> Option<&mut SubTimer> {
-        let mut subtimer = self.first.as_deref_mut()?;
-        // SAFETY: both are C strings.
-        while unsafe { libc::strcmp(subtimer.label, label.as_ptr()) } != 0 {
-            subtimer = subtimer.next.as_deref_mut()?;
-        }
-        Some(subtimer)
-    }
-
-    fn take_current(&mut self) -> Option<&mut SubTimer> {
-        // SAFETY: it is null or a member of this list, and members last as long as the list.
-        unsafe { std::mem::take(&mut self.current).as_mut() }
-    }
-}
-
-impl Drop for SubTimerList {
-    fn drop(&mut self) {
-        // A loop, because dropping the chain would recurse once for each subtimer.
-        while let Some(mut subtimer) = self.first.take() {
-            self.first = subtimer.next.take();
-            // SAFETY: the label came from `CString::into_raw`, and this was its only owner.
-            drop(unsafe { CString::from_raw(subtimer.label) });
         }
     }
 }
@@ -93,21 +57,8 @@ impl TimerSet {
     }
 
     pub(super) fn add_subtimer(&mut self, id: TimerId, label: &CStr) {
-        let list = self.subtimers[id.index()].get_or_insert_with(|| {
-            Box::new(SubTimerList {
-                current: ptr::null_mut(),
-                first: None,
-            })
-        });
-        let mut end = &mut list.first;
-        while let Some(subtimer) = end {
-            end = &mut subtimer.next;
-        }
-        *end = Some(Box::new(SubTimer {
-            label: CString::from(label).into_raw(),
-            timer: Timer::default(),
-            next: None,
-        }));
+        let list = self.subtimers[id.index()].get_or_insert_default();
+        list.add(label);
     }
 
     /// Makes `id` current, and within it the subtimer called `label`, if there is one.
@@ -117,28 +68,22 @@ impl TimerSet {
         if id == TimerId::NONE {
             return;
         }
-        let mut subtimer = None;
-        if let (Some(list), Some(label)) = (&mut self.subtimers[id.index()], label) {
-            let found = list.find(label);
-            subtimer = found.map(|found| {
-                if !id.is_async() {
-                    found.timer.start(now);
-                }
-                (found.label, ptr::from_mut(found))
-            });
-            list.current = subtimer.unwrap_or_default().1;
-        }
+        let list = self.subtimers[id.index()].as_mut();
+        let subtimer = list.zip(label).and_then(|(list, label)| list.select(label));
         if id.is_async() {
             self.marker = Some(Box::new(Marker {
-                label: subtimer.unwrap_or_default().0,
+                label: subtimer.map_or(ptr::null(), |subtimer| subtimer.label),
                 id,
                 event: ptr::null_mut(),
                 next: ptr::null_mut(),
             }));
             self.async_begin = now;
-            self.timers[TimerId::DRIVER.index()].start(now);
+            self.timers[TimerId::DRIVER.index()].start(|| now);
         } else {
-            self.timers[id.index()].start(now);
+            if let Some(subtimer) = subtimer {
+                subtimer.timer.start(|| now);
+            }
+            self.timers[id.index()].start(|| now);
         }
     }
 
@@ -155,12 +100,12 @@ impl TimerSet {
             self.charge(id, interval);
             // The host was in `Driver` throughout.
             self.charge(TimerId::OVERLAP, interval);
-            self.timers[TimerId::DRIVER.index()].stop(now);
+            self.timers[TimerId::DRIVER.index()].stop(|| now);
         } else {
             if let Some(subtimer) = subtimer {
-                subtimer.timer.stop(now);
+                subtimer.timer.stop(|| now);
             }
-            self.timers[id.index()].stop(now);
+            self.timers[id.index()].stop(|| now);
         }
     }
 

@@ -1,4 +1,4 @@
-//! Shared values by exact key, on the core's lock-free block map.
+//! The handles that C holds, on the core's lock-free block map.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -11,33 +11,10 @@ use ulms_core::epoch::pin;
 
 use crate::{Error, Result};
 
-/// The map drops a removed value some time later, so callers first release what it holds.
-pub(crate) struct Registry<T>(BlockMap<Arc<T>>);
-
-impl<T: Send + Sync + 'static> Registry<T> {
-    pub(crate) const fn new() -> Self {
-        Self(BlockMap::new())
-    }
-
-    /// Does nothing if `key` is taken.
-    pub(crate) fn insert(&self, key: usize, value: T) {
-        let key = key as u64;
-        self.0.insert(key..key, Arc::new(value), &pin());
-    }
-
-    /// The value is shared, not borrowed: a caller that waits must not hold up reclamation.
-    pub(crate) fn get(&self, key: usize) -> Option<Arc<T>> {
-        Some(Arc::clone(self.0.get(key as u64, &pin())?.value()))
-    }
-
-    pub(crate) fn remove(&self, key: usize) {
-        self.0.remove(key as u64, &pin());
-    }
-}
-
 /// Values that C names by a number which is never used again, so a stale one is caught.
 pub(crate) struct Handles<T> {
-    values: Registry<T>,
+    /// The map drops a removed value some time later, so callers first release what it holds.
+    values: BlockMap<Arc<T>>,
     noun: &'static str,
     first: usize,
     next: AtomicUsize,
@@ -47,7 +24,7 @@ impl<T: Send + Sync + 'static> Handles<T> {
     /// Each `kind` has its own numbers, so that a handle of another kind is caught too.
     pub(crate) const fn new(noun: &'static str, kind: usize) -> Self {
         Self {
-            values: Registry::new(),
+            values: BlockMap::new(),
             noun,
             first: kind << 48,
             next: AtomicUsize::new(kind << 48),
@@ -56,17 +33,20 @@ impl<T: Send + Sync + 'static> Handles<T> {
 
     pub(crate) fn add(&self, value: T) -> *mut c_void {
         let number = self.next.fetch_add(1, Relaxed);
-        self.values.insert(number, value);
+        let key = number as u64;
+        self.values.insert(key..key, Arc::new(value), &pin());
         ptr::without_provenance_mut(number)
     }
 
+    /// The value is shared, not borrowed: a caller that waits must not hold up reclamation.
     pub(crate) fn get(&self, handle: *mut c_void) -> Result<Arc<T>> {
         self.get_unless_removed(handle)?
             .ok_or_else(|| self.released())
     }
 
     pub(crate) fn get_unless_removed(&self, handle: *mut c_void) -> Result<Option<Arc<T>>> {
-        let value = self.values.get(handle.addr());
+        let value =
+            (self.values.get(handle.addr() as u64, &pin())).map(|it| Arc::clone(it.value()));
         if value.is_some() || (self.first..self.next.load(Relaxed)).contains(&handle.addr()) {
             Ok(value)
         } else if handle.is_null() {
@@ -77,7 +57,7 @@ impl<T: Send + Sync + 'static> Handles<T> {
     }
 
     pub(crate) fn remove(&self, handle: *mut c_void) {
-        self.values.remove(handle.addr());
+        self.values.remove(handle.addr() as u64, &pin());
     }
 
     pub(crate) fn released(&self) -> Error {
