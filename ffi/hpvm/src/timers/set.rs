@@ -30,9 +30,9 @@ impl Timer {
     pub(super) fn stop(&mut self, clock: impl FnOnce() -> u64) {
         if self.running != 0 {
             self.running = 0;
-            let now = clock();
-            self.elapsed += now.saturating_sub(self.started);
-            self.started = now;
+            let offset = self.elapsed.wrapping_sub(self.started);
+            self.started = clock();
+            self.elapsed = offset.wrapping_add(self.started);
         }
     }
 
