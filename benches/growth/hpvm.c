@@ -196,10 +196,10 @@ static long there_and_back(long n) {
 int main(int count, char **arguments) {
   static const Case cases[] = {
       CASE(track_and_untrack, 30, MOST), CASE(request_among_many, 30, MOST),  CASE(deep_stack, 5, 3000),
-      CASE(plain_graphs, 30, MOST),      CASE(start_and_end_stream, 2, 1000), CASE(wide_items, 2, 1000),
-      CASE(lone_timer, 30, MOST),        CASE(switch_timers, 30, MOST),       CASE(add_subtimers, 5, 1000),
-      CASE(switch_subtimers, 5, 1000),   CASE(print_timers, 5, 1000),         CASE(launch_and_clear, 1, 3000),
-      CASE(many_arguments, 2, 100),      CASE(there_and_back, 3, 200000),     CASE(stream_of_one_item, 2, 1000),
+      CASE(plain_graphs, 30, MOST),      CASE(start_and_end_stream, 2, 1000), CASE(stream_of_one_item, 2, 1000),
+      CASE(wide_items, 2, 1000),         CASE(lone_timer, 30, MOST),          CASE(switch_timers, 30, MOST),
+      CASE(add_subtimers, 5, 1000),      CASE(switch_subtimers, 5, 1000),     CASE(print_timers, 5, 1000),
+      CASE(launch_and_clear, 1, 3000),   CASE(many_arguments, 2, 100),        CASE(there_and_back, 3, 200000),
   };
   (void)count;
   return run_case(cases, sizeof cases / sizeof *cases, arguments);

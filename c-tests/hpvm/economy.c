@@ -128,6 +128,38 @@ static void stream_cycle(int i) {
 
 TEST(a_thousand_launches_and_waits_leave_memory_flat) { check_flat(stream_cycle); }
 
+enum { PORTS = 1000 };
+static void *ports[PORTS];
+
+static void bind_ports_backwards(void *unused, void *graph) {
+  (void)unused;
+  for (int i = PORTS; i--;) ports[i] = llvm_hpvm_createBindInBuffer(graph, sizeof *data, i);
+}
+
+TEST(a_port_that_carries_few_items_takes_little_memory) {
+  llvm_hpvm_streamWait(launch_chain());
+  size_t before = heap_bytes();
+  void *graph = llvm_hpvm_streamLaunch(bind_ports_backwards, NULL);
+  for (int item = 0; item < 3; item++) {
+    for (int i = 0; i < PORTS; i++) data[i] = item * PORTS + i;
+    llvm_hpvm_streamPush(graph, data);
+    for (int i = 0; i < PORTS; i++) CHECK(llvm_hpvm_bufferPop(ports[i]) == (uint64_t)data[i]);
+  }
+  CHECK(heap_bytes() < before + 512 * PORTS);
+}
+
+TEST(tracking_again_allocates_nothing) {
+  for (int round = 0; round < 2; round++) {
+    size_t before = heap_bytes();
+    for (int i = 0; i < 30; i++) {
+      llvm_hpvm_track_mem(data + i, sizeof *data);
+      llvm_hpvm_request_mem(data + i, sizeof *data);
+    }
+    CHECK(round == 0 || heap_bytes() == before);
+    for (int i = 0; i < 30; i++) llvm_hpvm_untrack_mem(data + i);
+  }
+}
+
 static const char *path;
 static void *lasting;
 

@@ -37,6 +37,14 @@ TEST(wrong_marks_lose_nothing) {
   for (int i = 0; i < N; i++) CHECK(data[i] == 5);
 }
 
+TEST(a_request_before_the_first_kernel_does_not_hide_its_result) {
+  void *add = prepare();
+  request();
+  add_on_device(add, data, N, IN_OUT, 1);
+  request();
+  CHECK(holds(0, N, 1));
+}
+
 TEST(the_host_and_the_device_are_separate_until_a_request) {
   void *add = prepare();
   add_on_device(add, data, N, IN_OUT, 1);

@@ -54,6 +54,21 @@ TEST(subtimers_divide_their_category) {
   hpvm_DestroyTimerSet(&set);
 }
 
+TEST(many_subtimers_keep_their_order_and_their_addresses) {
+  enum { MANY = 1000 };
+  static char label[MANY + 1];
+  hpvm_InitializeTimerSet(&set);
+  hpvm_AddSubTimer(&set, label, hpvm_TimerID_IO);
+  hpvm_SwitchToSubTimer(&set, label, hpvm_TimerID_IO);
+  struct hpvm_SubTimer *subtimer = set.sub_timer_list[hpvm_TimerID_IO]->current;
+  for (int i = 1; i < MANY; i++) hpvm_AddSubTimer(&set, strcat(label, "x"), hpvm_TimerID_IO);
+  CHECK(subtimer == set.sub_timer_list[hpvm_TimerID_IO]->subtimer_list && subtimer->timer.state == hpvm_Timer_RUNNING);
+  for (size_t i = 0; i < MANY; i++, subtimer = subtimer->next) CHECK(strlen(subtimer->label) == i);
+  CHECK(!subtimer);
+  hpvm_DestroyTimerSet(&set);
+  CHECK(set.timers[hpvm_TimerID_IO].state == hpvm_Timer_STOPPED && !set.sub_timer_list[hpvm_TimerID_IO]);
+}
+
 TEST(markers_charge_device_time_with_no_queue) {
   hpvm_InitializeTimerSet(&set);
   hpvm_AddSubTimer(&set, "blur", hpvm_TimerID_KERNEL);

@@ -29,7 +29,9 @@ macro_rules! exports {
                     // SAFETY: the C caller keeps the header's contract, which is the callee's.
                     guard(stringify!($name), || unsafe { $body })
                 }
-                $(if let Some(result) = $quick {
+                $(
+                // SAFETY: as above.
+                if let Some(result) = unsafe { $quick } {
                     return result;
                 })?
                 guarded($($argument),*)
@@ -166,13 +168,16 @@ exports! {
         SharedSet::in_slot(slot.as_ref()).and_then(|set| set.print_named(text(name)));
 
     /// Stops a timer and sets it to zero.
-    fn hpvm_ResetTimer(timer: *mut Timer) = timers::reset(timer.as_mut());
+    fn hpvm_ResetTimer(timer: *mut Timer) = timers::present(timer.as_mut()).map(timers::reset),
+        quickly timer.as_mut().map(timers::reset);
     /// Starts a timer, unless it is running.
-    fn hpvm_StartTimer(timer: *mut Timer) = timers::start(timer.as_mut());
+    fn hpvm_StartTimer(timer: *mut Timer) = timers::present(timer.as_mut()).map(timers::start);
     /// Stops a timer, unless it is stopped.
-    fn hpvm_StopTimer(timer: *mut Timer) = timers::stop(timer.as_mut());
+    fn hpvm_StopTimer(timer: *mut Timer) = timers::present(timer.as_mut()).map(timers::stop);
     /// A stopped timer's total, in seconds.
-    fn hpvm_GetElapsedTime(timer: *mut Timer) -> f64 = timers::elapsed_seconds(timer.as_mut());
+    fn hpvm_GetElapsedTime(timer: *mut Timer) -> f64 =
+        timers::present(timer.as_mut()).map(timers::elapsed_seconds),
+        quickly timer.as_ref().and_then(timers::elapsed_seconds_quickly);
     /// Sets every timer of a set to zero, and starts its wall clock.
     fn hpvm_InitializeTimerSet(set: *mut TimerSet) = SharedSet::new(set).initialize();
     /// Prints every category and subtimer.

@@ -7,51 +7,58 @@ mod subtimers;
 mod turns;
 
 use std::ffi::{CStr, c_void};
-use std::mem::MaybeUninit;
 use std::sync::Once;
+
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::{Error, Result, stdout};
 use layout::CATEGORIES;
 pub use layout::{CATEGORY_NAMES, Timer, TimerId, TimerSet};
 use turns::Turn;
 
+#[inline]
 fn now() -> u64 {
-    let mut time = MaybeUninit::uninit();
-    // SAFETY: the monotonic clock always exists, so the call fills `time`.
-    let time = unsafe {
-        libc::clock_gettime(libc::CLOCK_MONOTONIC, time.as_mut_ptr());
-        time.assume_init()
-    };
+    // This calls the kernel's vDSO directly, which is quicker than through libc.
+    let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-fn present(timer: Option<&mut Timer>) -> Result<&mut Timer> {
+/// Checks a timer's address.
+#[inline]
+pub fn present(timer: Option<&mut Timer>) -> Result<&mut Timer> {
     timer.ok_or_else(|| Error::null("timer"))
 }
 
 /// Stops `timer` and sets it to zero.
-pub fn reset(timer: Option<&mut Timer>) -> Result {
-    present(timer).map(|timer| *timer = Timer::default())
+#[inline]
+pub fn reset(timer: &mut Timer) {
+    *timer = Timer::default();
 }
 
 /// Starts `timer`, unless it is running.
-pub fn start(timer: Option<&mut Timer>) -> Result {
-    present(timer).map(|timer| timer.start(now))
+#[inline]
+pub fn start(timer: &mut Timer) {
+    timer.start(now);
 }
 
 /// Stops `timer`, unless it is stopped.
-pub fn stop(timer: Option<&mut Timer>) -> Result {
-    present(timer).map(|timer| timer.stop(now))
+#[inline]
+pub fn stop(timer: &mut Timer) {
+    timer.stop(now);
 }
 
 /// The seconds that `timer` had run when it was last stopped.
-pub fn elapsed_seconds(timer: Option<&mut Timer>) -> Result<f64> {
-    let timer = present(timer)?;
-    if timer.running != 0 {
+pub fn elapsed_seconds(timer: &mut Timer) -> f64 {
+    elapsed_seconds_quickly(timer).unwrap_or_else(|| {
         stdout::note("Elapsed time from a running timer is inaccurate");
-    }
-    // A signed number converts in one instruction, and holds 292 years.
-    Ok(timer.elapsed as i64 as f64 / 1e9)
+        timer.seconds()
+    })
+}
+
+/// [`elapsed_seconds`], unless that would print a warning.
+#[inline]
+pub fn elapsed_seconds_quickly(timer: &Timer) -> Option<f64> {
+    (timer.running == 0).then(|| timer.seconds())
 }
 
 /// A set that C owns, and that other threads may be using.

@@ -36,6 +36,12 @@ impl Timer {
         }
     }
 
+    #[inline]
+    pub(super) fn seconds(&self) -> f64 {
+        // A signed number converts in one instruction, and holds 292 years.
+        self.elapsed as i64 as f64 / 1e9
+    }
+
     fn total(&self, now: u64) -> u64 {
         match self.running {
             0 => self.elapsed,
