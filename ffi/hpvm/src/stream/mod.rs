@@ -72,7 +72,7 @@ pub unsafe fn launch(setup: Option<Setup>, arguments: *mut c_void) -> Result<*mu
 
 /// Adds a buffer for values of `size` bytes. It lives until the graph's [`wait`] returns.
 pub fn add_buffer(graph: *mut c_void, role: Role, size: u64) -> Result<*const Buffer> {
-    with_graph(graph, |graph| graph.add_buffer(role, size))
+    GRAPHS.get(graph)?.add_buffer(role, size)
 }
 
 /// Checks a buffer's handle.
