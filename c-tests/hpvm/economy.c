@@ -1,7 +1,6 @@
 /* Work that must not be repeated, waits that must not happen, and memory that must not grow. */
 #include "kernels.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <malloc.h>
 #include <semaphore.h>
@@ -13,9 +12,7 @@ enum { N = 1024 };
 static int data[N], other[N];
 
 static void *prepare(void) {
-  Dl_info spy;
-  CHECK(dladdr(spy_kernel_has_finished, &spy));
-  setenv("OPENCL_DYLIB_PATH", spy.dli_fname, 1);
+  spy_on_runtime();
   llvm_hpvm_track_mem(data, sizeof data);
   llvm_hpvm_track_mem(other, sizeof other);
   return launch(SMALL_KERNELS, "add");
@@ -130,6 +127,38 @@ static void stream_cycle(int i) {
 }
 
 TEST(a_thousand_launches_and_waits_leave_memory_flat) { check_flat(stream_cycle); }
+
+enum { PORTS = 1000 };
+static void *ports[PORTS];
+
+static void bind_ports_backwards(void *unused, void *graph) {
+  (void)unused;
+  for (int i = PORTS; i--;) ports[i] = llvm_hpvm_createBindInBuffer(graph, sizeof *data, i);
+}
+
+TEST(a_port_that_carries_few_items_takes_little_memory) {
+  llvm_hpvm_streamWait(launch_chain());
+  size_t before = heap_bytes();
+  void *graph = llvm_hpvm_streamLaunch(bind_ports_backwards, NULL);
+  for (int item = 0; item < 3; item++) {
+    for (int i = 0; i < PORTS; i++) data[i] = item * PORTS + i;
+    llvm_hpvm_streamPush(graph, data);
+    for (int i = 0; i < PORTS; i++) CHECK(llvm_hpvm_bufferPop(ports[i]) == (uint64_t)data[i]);
+  }
+  CHECK(heap_bytes() < before + 512 * PORTS);
+}
+
+TEST(tracking_again_allocates_nothing) {
+  for (int round = 0; round < 2; round++) {
+    size_t before = heap_bytes();
+    for (int i = 0; i < 30; i++) {
+      llvm_hpvm_track_mem(data + i, sizeof *data);
+      llvm_hpvm_request_mem(data + i, sizeof *data);
+    }
+    CHECK(round == 0 || heap_bytes() == before);
+    for (int i = 0; i < 30; i++) llvm_hpvm_untrack_mem(data + i);
+  }
+}
 
 static const char *path;
 static void *lasting;
