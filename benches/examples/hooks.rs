@@ -1,6 +1,6 @@
 //! The `fromFramework*` hooks beside any other shared library with the same ABI.
 //!
-//! `cargo run --release -p ulms-benches --example hooks -- BASELINE.so`
+//! `cargo run --release -p ulms-benches --example hooks -- BASELINE.so [PATTERN...]`
 //!
 //! Each measurement is a fresh process with no CUDA in it, so no kernel ever drains the queue.
 
@@ -12,49 +12,64 @@ use std::{env, fs};
 use ulms_benches::{medians, report};
 use ulms_c_tests::{CProgram, preload_library, repository};
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
+const USAGE: &str = "usage: hooks BASELINE.so [PATTERN...]";
+
+/// A program in `benches/hooks`, and its last arguments.
+const PATTERNS: [(&str, &[&str]); 6] = [
+    ("moving.c", &["packed"]),
+    ("moving.c", &["scattered"]),
+    ("moving.c", &["fresh"]),
+    ("moving.c", &["packed", "used"]),
+    ("calls.c", &["idle"]),
+    ("calls.c", &["active"]),
+];
+
+/// The threads, the figure, and the speed-up that is the target.
+const FIGURES: [(&str, &str, f64); 4] = [
+    ("1", "mean", 3.0),
+    ("2", "mean", 10.0),
+    ("1", "tail", 2.0),
+    ("2", "tail", 2.0),
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let baseline = env::args().nth(1).ok_or("usage: hooks BASELINE.so")?;
-    let baseline = fs::canonicalize(&baseline).map_err(|cause| format!("{baseline}: {cause}"))?;
-    let [ours, baseline] = [preload_library(), baseline].map(|library| {
-        let source = repository().join("benches/hooks/calls.c");
-        CProgram::new(source).link(&library).build()
-    });
-    let cases = [
-        ("1", "mean", 3.0),
-        ("2", "mean", 10.0),
-        ("1", "tail", 2.0),
-        ("2", "tail", 2.0),
-    ];
-    for (blocks, (threads, figure, target)) in ["idle", "active"]
-        .into_iter()
-        .flat_map(|blocks| cases.map(|case| (blocks, case)))
-    {
-        let arguments = [threads, figure, blocks];
-        let case = format!("{blocks}, {threads} thread(s), {figure}");
-        let [paged, unified, baseline] = medians(
-            ROUNDS,
-            [
-                &mut || measure(&ours, arguments, "paged"),
-                &mut || measure(&ours, arguments, "unified"),
-                &mut || measure(&baseline, arguments, "unified"),
-            ],
-        );
-        for (engine, ours) in [("paged", paged), ("unified", unified)] {
-            report(
-                &format!("{engine}: {case}"),
-                ours,
-                "baseline",
-                baseline,
-                Some(target),
-            );
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let (baseline, wanted) = arguments.split_first().ok_or(USAGE)?;
+    let baseline = fs::canonicalize(baseline).map_err(|cause| format!("{baseline}: {cause}"))?;
+    let libraries = [preload_library(), baseline];
+    for (source, pattern) in PATTERNS {
+        if wanted.is_empty() || wanted.iter().any(|it| pattern.contains(&it.as_str())) {
+            let source = repository().join("benches/hooks").join(source);
+            let build = |library| CProgram::new(&source).link(library).build();
+            compare(&build(&libraries[0]), &build(&libraries[1]), pattern);
         }
     }
     Ok(())
 }
 
-fn measure(program: &Path, arguments: [&str; 3], engine: &str) -> f64 {
+fn compare(ours: &Path, baseline: &Path, pattern: &[&str]) {
+    for (threads, figure, target) in FIGURES {
+        let arguments = [&[threads, figure], pattern].concat();
+        let [paged, unified, baseline] = medians(
+            ROUNDS,
+            [
+                &mut || measure(ours, &arguments, "paged"),
+                &mut || measure(ours, &arguments, "unified"),
+                &mut || measure(baseline, &arguments, "unified"),
+            ],
+        );
+        for (engine, ours) in [("paged", paged), ("unified", unified)] {
+            let case = format!(
+                "{engine}: {}, {threads} thread(s), {figure}",
+                pattern.join(" ")
+            );
+            report(&case, ours, "baseline", baseline, Some(target));
+        }
+    }
+}
+
+fn measure(program: &Path, arguments: &[&str], engine: &str) -> f64 {
     let mut command = Command::new(program);
     let output = command.args(arguments).env("ULMS_ENGINE", engine).output();
     let output = output.expect("the program was just built");
