@@ -6,7 +6,9 @@
 
 use core::time::Duration;
 
-use super::queue::{Apart, PopError, PushError, Ring, Sleepers};
+use crossbeam_utils::CachePadded;
+
+use super::queue::{PopError, PushError, Ring, Sleepers};
 use crate::sync::atomic::AtomicU32;
 use crate::sync::atomic::Ordering::{Acquire, Release};
 
@@ -90,8 +92,8 @@ impl<W: Waiter> Side<W> {
 /// A [`Ring`] whose calls can wait. While nobody sleeps it costs what the ring does.
 pub struct ChannelWith<T, W> {
     ring: Ring<T>,
-    senders: Apart<Side<W>>,
-    receivers: Apart<Side<W>>,
+    senders: CachePadded<Side<W>>,
+    receivers: CachePadded<Side<W>>,
 }
 
 impl<T, W: Waiter> ChannelWith<T, W> {
@@ -102,8 +104,8 @@ impl<T, W: Waiter> ChannelWith<T, W> {
     pub fn new(capacity: usize) -> Self {
         Self {
             ring: Ring::new(capacity),
-            senders: Apart(Side::default()),
-            receivers: Apart(Side::default()),
+            senders: CachePadded::new(Side::default()),
+            receivers: CachePadded::new(Side::default()),
         }
     }
 
@@ -126,7 +128,7 @@ impl<T, W: Waiter> ChannelWith<T, W> {
                 Err(PushError::Closed(value)) => return Err(TrySendError::Closed(value)),
                 Err(PushError::Busy(refused)) => value = refused,
             }
-            self.senders.0.await_peer(|| self.ring.push_may_end());
+            self.senders.await_peer(|| self.ring.push_may_end());
         }
     }
 
@@ -150,7 +152,7 @@ impl<T, W: Waiter> ChannelWith<T, W> {
 
     /// Takes the oldest item, waiting for at most `timeout`.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
-        self.recv_by(|| self.receivers.0.waiter.now().checked_add(timeout))
+        self.recv_by(|| self.receivers.waiter.now().checked_add(timeout))
     }
 
     /// Takes the oldest item if there is one. Waits only for a sender that is inside the slot.
@@ -161,7 +163,7 @@ impl<T, W: Waiter> ChannelWith<T, W> {
                 Err(PopError::Empty) => return Err(TryRecvError::Empty),
                 Err(PopError::Closed) => return Err(TryRecvError::Closed),
                 Err(PopError::Busy) => {
-                    self.receivers.0.await_peer(|| self.ring.pop_may_end());
+                    self.receivers.await_peer(|| self.ring.pop_may_end());
                 }
             }
         }
@@ -170,14 +172,14 @@ impl<T, W: Waiter> ChannelWith<T, W> {
     /// Refuses all later sends and wakes every sleeper. The items already in can still be received.
     pub fn close(&self) {
         self.ring.close();
-        self.senders.0.ring();
-        self.receivers.0.ring();
+        self.senders.ring();
+        self.receivers.ring();
     }
 
     #[inline]
     fn push(&self, value: T) -> Result<(), PushError<T>> {
         if self.ring.push_noting_sleepers(value)? == Sleepers::Waiting {
-            self.receivers.0.ring();
+            self.receivers.ring();
         }
         Ok(())
     }
@@ -186,7 +188,7 @@ impl<T, W: Waiter> ChannelWith<T, W> {
     fn pop(&self) -> Result<T, PopError> {
         let (value, sleepers) = self.ring.pop_noting_sleepers()?;
         if sleepers == Sleepers::Waiting {
-            self.senders.0.ring();
+            self.senders.ring();
         }
         Ok(value)
     }
@@ -202,7 +204,7 @@ impl<T, W: Waiter> ChannelWith<T, W> {
 
     #[cold]
     fn send_slowly(&self, mut value: T) -> Result<(), T> {
-        let side = &self.senders.0;
+        let side = &self.senders;
         loop {
             let promising = side.waiter.linger(|| self.ring.push_may_end());
             value = match self.push(value) {
@@ -223,7 +225,7 @@ impl<T, W: Waiter> ChannelWith<T, W> {
 
     #[cold]
     fn recv_slowly(&self, deadline: Option<Duration>) -> Result<T, RecvTimeoutError> {
-        let side = &self.receivers.0;
+        let side = &self.receivers;
         let time_left = || deadline.map(|deadline| deadline.saturating_sub(side.waiter.now()));
         let expired = || time_left() == Some(Duration::ZERO);
         loop {

@@ -10,7 +10,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 use core::time::Duration;
 use std::thread;
 
-use super::Waiter;
+use super::channel::Waiter;
 use crate::sync::spin_loop;
 
 /// The polls of one spin, and the pauses before each: about 3 µs in all.

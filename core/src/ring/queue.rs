@@ -7,6 +7,8 @@
 use alloc::boxed::Box;
 use core::mem::MaybeUninit;
 
+use crossbeam_utils::CachePadded;
+
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::atomic::{AtomicUsize, fence};
 use crate::sync::{UnsafeCell, spin_loop};
@@ -74,10 +76,6 @@ struct Slot<T> {
     value: UnsafeCell<MaybeUninit<T>>,
 }
 
-/// Keeps a value off its neighbours' cache lines, which x86 fetches in pairs.
-#[repr(align(128))]
-pub(super) struct Apart<T>(pub(super) T);
-
 /// A bounded first-in, first-out queue that allocates only when it is made.
 ///
 /// # Consistency
@@ -102,9 +100,9 @@ pub(super) struct Apart<T>(pub(super) T);
 /// ```
 pub struct Ring<T> {
     /// The next position to pop, and [`WATCHED`].
-    head: Apart<AtomicUsize>,
+    head: CachePadded<AtomicUsize>,
     /// The next position to push, and the flags. At most one lap ahead of the head.
-    tail: Apart<AtomicUsize>,
+    tail: CachePadded<AtomicUsize>,
     slots: Box<[Slot<T>]>,
     /// The distance between two uses of one slot. A power of two, so positions may wrap.
     lap: usize,
@@ -125,8 +123,8 @@ impl<T> Ring<T> {
             value: UnsafeCell::new(MaybeUninit::uninit()),
         };
         Self {
-            head: Apart(AtomicUsize::new(0)),
-            tail: Apart(AtomicUsize::new(0)),
+            head: CachePadded::new(AtomicUsize::new(0)),
+            tail: CachePadded::new(AtomicUsize::new(0)),
             slots: (0..capacity).map(empty_slot).collect(),
             lap: capacity.next_power_of_two() * STEP,
         }
@@ -152,14 +150,14 @@ impl<T> Ring<T> {
     /// Refuses all later pushes. The items already in can still be popped.
     pub fn close(&self) {
         // Release: whoever is told `Closed` sees what the closer did before.
-        self.tail.0.fetch_or(CLOSED, Release);
+        self.tail.fetch_or(CLOSED, Release);
     }
 
     #[inline]
     pub(super) fn push_noting_sleepers(&self, value: T) -> Result<Sleepers, PushError<T>> {
         loop {
             // Acquire: pairs with `close`. The position is a guess, which the claim confirms.
-            let tail = self.tail.0.load(Acquire);
+            let tail = self.tail.load(Acquire);
             if tail & CLOSED != 0 {
                 return Err(PushError::Closed(value));
             }
@@ -172,7 +170,7 @@ impl<T> Ring<T> {
                     None => continue,
                 }
             }
-            if claim(&self.tail.0, tail, next) {
+            if claim(&self.tail, tail, next) {
                 // SAFETY: the stamp says that the slot awaits this position, and we claimed it.
                 slot.value
                     .with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
@@ -187,7 +185,7 @@ impl<T> Ring<T> {
     pub(super) fn pop_noting_sleepers(&self) -> Result<(T, Sleepers), PopError> {
         loop {
             // Relaxed: a guess, which the claim confirms.
-            let head = self.head.0.load(Relaxed);
+            let head = self.head.load(Relaxed);
             let position = head & !FLAGS;
             let (slot, next) = self.locate(position);
             // Acquire: pairs with the stamp of this position's push, which has written the value.
@@ -197,7 +195,7 @@ impl<T> Ring<T> {
                     None => continue,
                 }
             }
-            if claim(&self.head.0, head, next) {
+            if claim(&self.head, head, next) {
                 // SAFETY: the stamp says that the slot holds this position, and we claimed it.
                 let value = slot
                     .value
@@ -213,7 +211,7 @@ impl<T> Ring<T> {
     /// the consumers' cache line alone.
     pub(super) fn push_may_end(&self) -> bool {
         // Relaxed, both: only a hint.
-        let tail = self.tail.0.load(Relaxed);
+        let tail = self.tail.load(Relaxed);
         let position = tail & !FLAGS;
         tail & CLOSED != 0 || self.locate(position).0.stamp.load(Relaxed) == position
     }
@@ -222,21 +220,21 @@ impl<T> Ring<T> {
     /// alone, and so does not notice `close`.
     pub(super) fn pop_may_end(&self) -> bool {
         // Relaxed, both: only a hint.
-        let position = self.head.0.load(Relaxed) & !FLAGS;
+        let position = self.head.load(Relaxed) & !FLAGS;
         self.locate(position).0.stamp.load(Relaxed) == position | FILLED
     }
 
     /// If the ring is empty and open, makes the next push report a sleeper, and returns true.
     pub(super) fn watch_for_item(&self) -> bool {
         // Relaxed: a stale head is behind the tail, so the flag is not set.
-        watch(&self.tail.0, self.head.0.load(Relaxed) & !FLAGS)
+        watch(&self.tail, self.head.load(Relaxed) & !FLAGS)
     }
 
     /// If the ring is full and open, makes the next pop report a sleeper, and returns true.
     pub(super) fn watch_for_room(&self) -> bool {
         // Relaxed: a stale tail is less than a lap ahead of the head, so the flag is not set.
-        let tail = self.tail.0.load(Relaxed);
-        tail & CLOSED == 0 && watch(&self.head.0, (tail & !FLAGS).wrapping_sub(self.lap))
+        let tail = self.tail.load(Relaxed);
+        tail & CLOSED == 0 && watch(&self.head, (tail & !FLAGS).wrapping_sub(self.lap))
     }
 
     /// The slot of `position`, and the position after it.
@@ -256,10 +254,10 @@ impl<T> Ring<T> {
     /// `None` if it is worth another try.
     #[cold]
     fn why_no_room(&self, tail: usize) -> Option<fn(T) -> PushError<T>> {
-        let head = read_other_end(&self.head.0) & !FLAGS;
+        let head = read_other_end(&self.head) & !FLAGS;
         // Relaxed: `Full` needs only that the ring was open when `tail` was read, and `Busy`
         // promises nothing.
-        if self.tail.0.load(Relaxed) != tail {
+        if self.tail.load(Relaxed) != tail {
             return None;
         }
         if head.wrapping_add(self.lap) == tail & !FLAGS {
@@ -272,7 +270,7 @@ impl<T> Ring<T> {
     /// `None` if it is worth another try.
     #[cold]
     fn why_no_item(&self, head: usize) -> Option<PopError> {
-        let tail = read_other_end(&self.tail.0);
+        let tail = read_other_end(&self.tail);
         if tail & !FLAGS == head & !FLAGS {
             return Some(if tail & CLOSED == 0 {
                 PopError::Empty
@@ -281,7 +279,7 @@ impl<T> Ring<T> {
             });
         }
         // Relaxed: if it is stale the answer is `Busy`, which promises nothing.
-        if self.head.0.load(Relaxed) != head {
+        if self.head.load(Relaxed) != head {
             return None;
         }
         self.fall_behind();
