@@ -4,49 +4,95 @@
 //! unlinked after the pin is freed until then. With the `std` feature, [`pin`] is all it takes.
 //! Without, each thread keeps a [`Handle`]. There is only one collector, so a guard fits any map.
 
-use alloc::boxed::Box;
+use crate::recycler::Recycler;
+use alloc::{boxed::Box, rc::Rc};
+use core::{mem::MaybeUninit, ptr::NonNull};
 use crossbeam_epoch::{Collector, LocalHandle};
 
+struct Thread {
+    registration: LocalHandle,
+    recycler: Recycler,
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.recycler.hand_over_all(&self.registration);
+    }
+}
+
 /// One thread's registration with the collector.
-pub struct Handle(LocalHandle);
+pub struct Handle(Rc<Thread>);
 
 impl Handle {
     /// Registers the calling thread. This allocates, so keep the handle.
     pub fn register() -> Self {
-        Self(collector().register())
+        Self(Rc::new(Thread {
+            registration: collector().register(),
+            recycler: Recycler::new(),
+        }))
     }
 
     /// Pins the thread. Guards nest, and may outlive the handle.
     #[inline]
     pub fn pin(&self) -> Guard {
-        Guard(self.0.pin())
+        Guard {
+            pinned: self.0.registration.pin(),
+            thread: self.0.clone(),
+        }
     }
 }
 
 /// Proof that the thread is pinned. References into a map last as long as their guard.
-pub struct Guard(crossbeam_epoch::Guard);
+pub struct Guard {
+    pinned: crossbeam_epoch::Guard,
+    thread: Rc<Thread>,
+}
 
 impl Guard {
     /// Hands this thread's garbage to the collector and frees what has expired. Pinning does this
-    /// by itself now and then.
+    /// by itself now and then. Memory with no value to drop may wait for its batch to fill.
     pub fn flush(&self) {
-        self.0.flush();
+        self.pinned.flush();
     }
 
-    /// Hands a box to `dispose` once every thread that is pinned now has let go.
+    /// `Box::new`, from memory that was retired earlier if there is any.
+    #[inline]
+    pub(crate) fn boxed<T>(&self, value: T) -> Box<T> {
+        Box::write(self.allocate(), value)
+    }
+
+    /// As [`boxed`](Self::boxed), for a value that is large enough to be worth building in place.
+    #[inline]
+    pub(crate) fn allocate<T>(&self) -> Box<MaybeUninit<T>> {
+        match self.thread.recycler.pool::<T>() {
+            // SAFETY: the pool gives up an unused allocation of `T`'s layout.
+            Some(pool) => unsafe { Box::from_raw(pool.take().cast().as_ptr()) },
+            None => Box::new_uninit(),
+        }
+    }
+
+    /// Drops a box once every thread that is pinned now has let go.
     ///
     /// # Safety
     /// `boxed` came from `Box::into_raw`, is retired only once, can no longer be reached by a thread
-    /// that pins later, and may be disposed of on any thread at any later time.
+    /// that pins later, and may be dropped on any thread at any later time.
     #[inline]
-    pub(crate) unsafe fn retire<T>(&self, boxed: *const T, dispose: impl FnOnce(Box<T>) + Send) {
-        // SAFETY: the caller's promises are those of `defer_unchecked` and `Box::from_raw`.
+    pub(crate) unsafe fn retire<T>(&self, boxed: *const T) {
+        // SAFETY: the caller's promises are those of each of these calls.
         unsafe {
-            self.0
-                .defer_unchecked(move || dispose(Box::from_raw(boxed.cast_mut())));
+            let boxed = NonNull::new_unchecked(boxed.cast_mut());
+            match self.thread.recycler.pool::<T>() {
+                Some(pool) if !core::mem::needs_drop::<T>() => {
+                    pool.retire(boxed.cast(), &self.pinned);
+                }
+                _ => (self.pinned).defer_unchecked(move || dispose(Box::from_raw(boxed.as_ptr()))),
+            }
         }
     }
 }
+
+#[cfg(all(feature = "std", not(loom)))]
+std::thread_local!(static HANDLE: Handle = Handle::register());
 
 /// Pins the calling thread, through a thread-local handle. It works in thread-local destructors and
 /// exit handlers too.
@@ -57,11 +103,26 @@ pub fn pin() -> Guard {
     fn pin_while_exiting() -> Guard {
         Handle::register().pin()
     }
-    std::thread_local!(static HANDLE: Handle = Handle::register());
     HANDLE
         .try_with(Handle::pin)
         .unwrap_or_else(|_| pin_while_exiting())
 }
+
+/// Drops a box on whichever thread collects it, and lets that thread keep the memory.
+#[cfg(all(feature = "std", not(loom)))]
+fn dispose<T>(boxed: Box<T>) {
+    let memory = Box::into_raw(boxed);
+    // SAFETY: the value is initialised, and `MaybeUninit` does not drop it again.
+    let memory = unsafe {
+        memory.drop_in_place();
+        Box::from_raw(memory.cast::<MaybeUninit<T>>())
+    };
+    // A thread that is exiting frees it instead.
+    let _ = HANDLE.try_with(|handle| handle.0.recycler.keep(memory));
+}
+
+#[cfg(not(all(feature = "std", not(loom))))]
+use core::mem::drop as dispose;
 
 /// Racing first callers each make a collector and one wins, so none waits for another.
 #[cfg(not(loom))]

@@ -22,6 +22,7 @@ pub mod tables;
 pub mod tracker;
 
 pub mod paging;
+mod recycler;
 pub mod ring;
 mod sync;
 pub mod trace;

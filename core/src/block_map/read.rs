@@ -1,6 +1,18 @@
 //! Searches by address. They write nothing and never retry.
 
-use super::{Block, Order, link::Link, node::digit};
+use super::{
+    block::Block,
+    node::{Link, digit},
+};
+
+/// The direction of a scan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// By rising start; a block comes before those inside it.
+    Ascending,
+    /// The reverse; a block comes after those inside it.
+    Descending,
+}
 
 /// The blocks that touch the addresses `first` to `last`, and start no lower than `lowest_start`.
 pub(super) struct Search {
