@@ -8,7 +8,7 @@
  *   used       Each step also activates and deactivates the new block and two others. */
 #include "timing.h"
 
-enum { WARM_UP = 5 * LIVE, SCALES = 14, USES = 3 };
+enum { WARM_UP = 5 * LIVE, SCALES = 14, USES = 3, MOST_TRIES = 1000 };
 /* The address space for each live block, about twice their mean size. */
 static const uint64_t ROOM = 600 << 10;
 
@@ -35,13 +35,16 @@ static Block place(Worker *worker, unsigned index, unsigned placed) {
         ends->block.bytes += bytes;
         return items[index].block = (Block){worker->base + ends->block.bytes - bytes, bytes};
     }
-    for (;;) {
+    for (unsigned tries = 0;; tries++) {
         unsigned before = below(worker, placed + 1);
         if (before == placed || before == index) before = LIVE;
+        if (tries == MOST_TRIES) before = ends->before;
         unsigned after = items[before].after;
         uint64_t start = items[before].block.start + items[before].block.bytes;
         uint64_t end = after == LIVE ? worker->base + worker->live * ROOM : items[after].block.start;
-        if (end - start < bytes) continue;
+        /* A block that finds no gap goes above the others, past the end if need be. */
+        if (tries == MOST_TRIES && end < start + bytes) end = start + bytes;
+        if (end < start + bytes) continue;
         if (is_scattered) start += 512 * (uint64_t)below(worker, (end - start - bytes) / 512 + 1);
         items[index] = (Item){{start, bytes}, before, after};
         items[before].after = items[after].before = index;

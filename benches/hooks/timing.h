@@ -4,6 +4,7 @@
  * `tail`, the 99.9th percentile of single calls, which includes reading the clock. */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,13 +54,24 @@ static uint64_t any_size(Worker *worker, unsigned scales) {
 static float times[MOST_THREADS][CALLS];
 static uint64_t began_at[MOST_THREADS], ended_at[MOST_THREADS];
 static _Atomic unsigned unprepared;
+static unsigned thread_count;
 static int is_tail;
+
+/* Left alone, the scheduler may run two workers in turn on one core, where they never contend. */
+static void keep_to_own_core(unsigned index) {
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) < MOST_THREADS) return;
+    for (unsigned core = 0, seen = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &cores) && seen++ != index) CPU_CLR(core, &cores);
+    sched_setaffinity(0, sizeof cores, &cores);
+}
 
 static void *run_worker(void *argument) {
     Worker *worker = argument;
+    if (thread_count > 1) keep_to_own_core(worker->index);
     prepare(worker);
     worker->next_time = is_tail ? times[worker->index] : NULL;
-    /* A sleeping thread might wake on the other's core, or after the other has finished. */
+    /* A sleeping thread might wake after the other has finished. */
     for (unprepared--; unprepared;) continue;
     began_at[worker->index] = now();
     work(worker);
@@ -72,16 +84,16 @@ static int compare(const void *first, const void *second) {
     return (a > b) - (a < b);
 }
 
-static int measure(const char *thread_count, const char *figure) {
+static int measure(const char *count, const char *figure) {
     static Worker workers[MOST_THREADS];
-    unsigned threads = unprepared = atoi(thread_count);
+    unsigned threads = unprepared = thread_count = atoi(count);
     if (threads < 1 || threads > MOST_THREADS) return 2;
     is_tail = !strcmp(figure, "tail");
     memset(times, 0, sizeof times);
     /* Even one worker gets a thread: a process with only one skips the atomics in its locks. */
     pthread_t handles[MOST_THREADS];
     for (unsigned i = 0; i < threads; i++) {
-        workers[i] = (Worker){i, LIVE / threads, 0x7c1200000000 + ((uint64_t)i << 40), i, NULL};
+        workers[i] = (Worker){i, LIVE / threads, 0x7f1200000000 + ((uint64_t)i << 37), i, NULL};
         pthread_create(&handles[i], NULL, run_worker, &workers[i]);
     }
     uint64_t began = UINT64_MAX, ended = 0;
