@@ -19,6 +19,7 @@ pub mod prefetch;
 pub mod reach;
 pub mod small_list;
 pub mod tables;
+pub mod tensor_map;
 pub mod tracker;
 
 pub mod paging;

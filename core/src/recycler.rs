@@ -174,7 +174,9 @@ impl Recycler {
     /// Must precede the drop, which would free what other threads may still be reading.
     pub(crate) fn hand_over_all(&self, registration: &LocalHandle) {
         for pool in self.0.iter().filter_map(OnceCell::get) {
-            pool.hand_over(&registration.pin());
+            if !pool.retired.borrow().allocations.is_empty() {
+                pool.hand_over(&registration.pin());
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ pub mod images;
 pub mod pager;
 pub mod ring;
 pub mod settings;
+pub mod tensor_map;
 pub mod trace;
 pub mod tracker;
 

@@ -18,6 +18,11 @@ fn the_map_agrees_with_a_sorted_list() {
 }
 
 #[test]
+fn the_tensor_map_agrees_with_a_model_of_every_unit() {
+    run(ulms_fuzz::tensor_map::check, 500, 1600);
+}
+
+#[test]
 fn the_tracker_agrees_with_a_model_of_every_byte() {
     run(ulms_fuzz::tracker::check, 100, 3000);
 }

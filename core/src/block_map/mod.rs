@@ -1,7 +1,8 @@
 //! A lock-free map from ranges of 64-bit addresses to values.
 //!
 //! Blocks may be of any length, empty too, and may touch, nest or overlap. A block's bounds are its
-//! identity: no two have the same start and end.
+//! identity: no two have the same start and end. Tensors, which replace what they overlap, have a
+//! [map of their own](crate::tensor_map).
 //!
 //! ```
 //! use ulms_core::{block_map::BlockMap, epoch::Handle};
