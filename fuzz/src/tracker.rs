@@ -45,17 +45,6 @@ impl Model {
         (self.bytes(range).iter_mut()).for_each(|byte| byte.dropped = false);
     }
 
-    /// How dropped blocks are cut up is the tracker's choice, so the model asks which ones lose
-    /// their outer parts when an allocation comes or goes.
-    fn forget_all(&mut self, range: &Range<u64>, tracker: &Tracker, guard: &Guard) {
-        for edge in [range.start, range.end - 1] {
-            if self.0[edge as usize].dropped {
-                self.forget_tensors(&tracker.resolve(edge, guard).unwrap().range);
-            }
-        }
-        self.forget_tensors(range);
-    }
-
     fn forget_allocation(&mut self, address: u64) {
         if let Some(allocation) = self.0[address as usize].allocation.clone() {
             for byte in self.bytes(&allocation) {
@@ -93,7 +82,7 @@ fn apply(call: &Call, range: Range<u64>, tracker: &Tracker, model: &mut Model, g
     match call {
         Call::Allocate => {
             if is_valid {
-                model.forget_all(&range, tracker, guard);
+                model.forget_tensors(&range);
                 range.clone().for_each(|at| model.forget_allocation(at));
                 for byte in model.bytes(&range) {
                     byte.allocation = Some(range.clone());
@@ -104,7 +93,7 @@ fn apply(call: &Call, range: Range<u64>, tracker: &Tracker, model: &mut Model, g
         Call::Free => {
             let start = first.allocation.as_ref().map_or(range.start, |it| it.start);
             if let Some(allocation) = &first.allocation {
-                model.forget_all(allocation, tracker, guard);
+                model.forget_tensors(allocation);
                 model.forget_allocation(start);
             }
             assert_eq!(tracker.free(start, guard), first.allocation);

@@ -5,16 +5,13 @@
 //! make the tracker forget that something is dead, never believe it of a live tensor. Empty,
 //! backward, null and unmatched calls do nothing. Every method is lock-free.
 
-mod carving;
-mod state;
-
 use crate::{
     block_map::{self, BlockMap, Order},
     epoch::Guard,
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    tensor_map::TensorMap,
 };
 use core::ops::Range;
-use state::{DROPPED, LIVE, State, TIME_SHIFT};
 
 /// What an address belongs to.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,8 +48,6 @@ pub enum Kind {
     Untracked,
 }
 
-type Tensor = block_map::Block<State>;
-
 /// Whether a graph uses an allocation. Relaxed throughout: the program orders a capture before the
 /// drops that depend on it.
 type Held = AtomicBool;
@@ -61,14 +56,9 @@ type Held = AtomicBool;
 #[derive(Default)]
 pub struct Tracker {
     allocations: BlockMap<Held>,
-    /// Live and dropped blocks never overlap, except while a tensor is being created over them.
-    tensors: BlockMap<State>,
-    /// Counts the tensors that are being created with new bounds; see [`carving`].
-    carvings: AtomicU64,
+    pub(crate) tensors: TensorMap,
     /// Spares programs without graphs a lookup at each drop.
     ever_held: Held,
-    /// Relaxed: the program orders a launch before the drops of the tensors that it uses.
-    time: AtomicU64,
 }
 
 /// Whether a driver or a framework can mean these bounds.
@@ -83,10 +73,8 @@ impl Tracker {
     pub const fn new() -> Self {
         Self {
             allocations: BlockMap::new(),
-            tensors: BlockMap::new(),
-            carvings: AtomicU64::new(0),
+            tensors: TensorMap::new(),
             ever_held: Held::new(false),
-            time: AtomicU64::new(0),
         }
     }
 
@@ -95,8 +83,7 @@ impl Tracker {
         if is_valid(&range) {
             self.allocations
                 .remove_overlapping(range.clone(), guard, |_| {});
-            self.tensors
-                .remove_overlapping(range.clone(), guard, |_| {});
+            self.tensors.clear(range.clone(), guard);
             self.allocations.insert(range, Held::new(false), guard);
         }
     }
@@ -104,8 +91,7 @@ impl Tracker {
     /// Forgets the allocation that begins at `start` and the tensors in it, and returns its bounds.
     pub fn free(&self, start: u64, guard: &Guard) -> Option<Range<u64>> {
         let range = self.allocations.remove(start, guard)?.range();
-        self.tensors
-            .remove_overlapping(range.clone(), guard, |_| {});
+        self.tensors.clear(range.clone(), guard);
         Some(range)
     }
 
@@ -155,10 +141,10 @@ impl Tracker {
     /// outside it.
     #[inline]
     pub fn create_tensor(&self, range: Range<u64>, guard: &Guard) {
-        // A caching allocator mostly hands out the very block that it got back.
-        let old = self.tensors.get_exact(range.clone(), guard);
-        if !old.is_some_and(|old| old.value().change(DROPPED, LIVE)) && is_valid(&range) {
-            self.carve(range, guard);
+        if is_valid(&range) {
+            let at = |address| self.allocation_at(address, guard);
+            self.tensors
+                .create(range, guard, |edge| at(edge - 1) == at(edge));
         }
     }
 
@@ -166,10 +152,7 @@ impl Tracker {
     /// not. The block stays, because a launch may still point at it.
     #[inline]
     pub fn release_tensor(&self, start: u64, guard: &Guard) -> Option<Range<u64>> {
-        // Another thread's remainder may share the start for a moment.
-        let is_live = |tensor: &Tensor| tensor.value().get() == LIVE;
-        let tensor = self.tensors.get_if(start, guard, is_live)?;
-        (tensor.value().change(LIVE, self.dropped_now())).then(|| tensor.range())
+        self.tensors.release(start, guard)
     }
 
     /// As [`release_tensor`](Self::release_tensor), but returns only what is dead: nothing for a
@@ -190,11 +173,13 @@ impl Tracker {
         let (range, kind) = if self.tensors.is_vacant() {
             (allocation.clone()?, Kind::Untracked)
         } else {
-            let tensor = self.tensors.preceding(address, guard);
-            let tensor = tensor.filter(|tensor| address < tensor.end());
-            match tensor.and_then(Self::describe) {
-                Some(tensor) => tensor,
-                None => self.look_around(address, allocation.clone()?, guard),
+            match self.tensors.get(address, guard) {
+                Some(tensor) if tensor.is_live() => (tensor.range(), Kind::Tensor),
+                Some(tensor) => (tensor.range(), Kind::Dropped),
+                None => {
+                    let gap = self.tensors.gap_around(address, allocation.clone()?, guard);
+                    (gap, Kind::Untracked)
+                }
             }
         };
         let is_spared = kind == Kind::Dropped && self.touches_held(range.clone(), guard);
@@ -220,59 +205,24 @@ impl Tracker {
             });
     }
 
-    #[inline]
-    fn describe(tensor: &Tensor) -> Option<(Range<u64>, Kind)> {
-        Some((tensor.range(), tensor.value().kind()?))
-    }
-
-    fn look_around(&self, address: u64, within: Range<u64>, guard: &Guard) -> (Range<u64>, Kind) {
-        let nearest = |from, range, order| {
-            (self.tensors).scan_from(from, range, order, guard, Self::describe)
-        };
-        let start = match nearest(0, 0..address + 1, Order::Descending) {
-            // A block that readers skip was hiding this one.
-            Some((range, kind)) if range.contains(&address) => return (range, kind),
-            Some((range, _)) => range.end.max(within.start),
-            None => within.start,
-        };
-        let next = nearest(address + 1, address + 1..within.end, Order::Ascending);
-        let end = next.map_or(within.end, |(range, _)| range.start);
-        (start..end, Kind::Untracked)
-    }
-
     /// Advances the clock by which drops are dated, and returns the new time. It starts at zero.
     pub fn tick(&self) -> u64 {
-        self.time.fetch_add(1, Relaxed) + 1
-    }
-
-    #[inline]
-    fn dropped_now(&self) -> u64 {
-        DROPPED | self.time.load(Relaxed) << TIME_SHIFT
+        self.tensors.tick()
     }
 
     /// Whether every byte of `range` is dead, and has been since `time` or earlier.
     pub fn is_dead_since(&self, range: Range<u64>, time: u64, guard: &Guard) -> bool {
         let mut covered = range.start;
-        let exception = self.scan_disjoint(range.clone(), guard, |tensor| {
-            let continues = tensor.start() <= covered && tensor.value().was_dropped_by(time);
-            covered = tensor.end();
+        let exception = self.tensors.scan(range.clone(), guard, |tensor| {
+            let is_old = self
+                .tensors
+                .dropped_at(&tensor)
+                .is_some_and(|then| then <= time);
+            let continues = tensor.start <= covered && is_old;
+            covered = tensor.end;
             (!continues).then_some(())
         });
         exception.is_none() && covered >= range.end && !self.touches_held(range, guard)
-    }
-
-    /// Scans the blocks that overlap `range`, in ascending order. It looks only one block back, so
-    /// it may miss one that a tensor is being created in.
-    fn scan_disjoint<T>(
-        &self,
-        range: Range<u64>,
-        guard: &Guard,
-        visit: impl FnMut(&Tensor) -> Option<T>,
-    ) -> Option<T> {
-        let before = self.tensors.preceding(range.start.saturating_sub(1), guard);
-        let straddler = before.filter(|before| range.start < before.end());
-        let from = straddler.map_or(range.start, Tensor::start);
-        (self.tensors).scan_from(from, range, Order::Ascending, guard, visit)
     }
 
     /// Visits, in ascending order, the parts of `range` that are known to be dead.
@@ -282,10 +232,11 @@ impl Tracker {
         guard: &Guard,
         mut visit: impl FnMut(Range<u64>),
     ) {
-        self.tensors.for_each(range.clone(), guard, |tensor| {
-            if tensor.value().get() == DROPPED && !self.touches_held(tensor.range(), guard) {
-                visit(tensor.start().max(range.start)..tensor.end().min(range.end));
+        self.tensors.scan(range.clone(), guard, |tensor| {
+            if !tensor.is_live() && !self.touches_held(tensor.range(), guard) {
+                visit(tensor.start.max(range.start)..tensor.end.min(range.end));
             }
+            None::<()>
         });
     }
 }
