@@ -5,6 +5,8 @@
 use std::sync::{Arc, Mutex};
 use ulms_core::{block_map::BlockMap, epoch::pin, hints::Hints, tracker::Tracker};
 
+static NO_TENSORS: Tracker = Tracker::new();
+
 /// The collector is shared, so another test's pin would hold back this one's garbage. A thread pins
 /// as it ends too, so each test gets one that has ended before the next begins.
 fn alone(test: fn()) {
@@ -65,9 +67,29 @@ fn dropped_tensors_do_not_splinter() {
 }
 
 #[test]
+fn leaves_and_nodes_go_with_their_allocation() {
+    alone(|| {
+        let tracker = Tracker::new();
+        let mut random = fastrand::Rng::with_seed(0);
+        // Allocations at addresses never used before: kept, their trees would take over 5 MB.
+        let job = || {
+            for _ in 0..2000 {
+                let base = random.u64(1..1 << 26) << 21;
+                tracker.allocate(base..base + (1 << 21), &pin());
+                for start in (base..).step_by(512).take(200) {
+                    tracker.create_tensor(start..start + 512, &pin());
+                }
+                assert!(tracker.free(base, &pin()).is_some());
+            }
+        };
+        assert!(growth(job) < 500_000);
+    });
+}
+
+#[test]
 fn hints_that_no_kernel_takes_do_not_pile_up() {
     alone(|| {
-        let hints = Hints::new();
+        let hints = Hints::new(&NO_TENSORS);
         hints.activate(1..2, &pin());
         let job = |starts: std::ops::Range<u64>| {
             growth(|| {
@@ -92,7 +114,7 @@ fn hints_that_no_kernel_takes_do_not_pile_up() {
 #[test]
 fn the_hints_of_a_growing_view_do_not_pile_up() {
     alone(|| {
-        let hints = Hints::new();
+        let hints = Hints::new(&NO_TENSORS);
         let job = || {
             for end in (2..5000).map(|rows| rows * 512) {
                 hints.activate(512..end, &pin());

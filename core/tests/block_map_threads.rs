@@ -140,8 +140,10 @@ fn searches_see_a_block_that_stays_while_its_neighbours_churn() {
 
 #[test]
 fn a_tensor_is_live_whatever_other_threads_carve_beside_it() {
+    /// Enough for several leaves, each of which both threads write to.
+    const STRIPS: u64 = 40;
     let tracker = Tracker::new();
-    tracker.allocate(64..64 * 9, &pin());
+    tracker.allocate(64..64 * (1 + 2 * STRIPS), &pin());
     thread::scope(|scope| {
         for own in 0..2 {
             let tracker = &tracker;
@@ -149,7 +151,7 @@ fn a_tensor_is_live_whatever_other_threads_carve_beside_it() {
                 let mut random = fastrand::Rng::with_seed(own);
                 for _ in 0..200_000 {
                     // The threads own alternate strips, across which dropped blocks merge.
-                    let strip = 64 * (1 + own + 2 * random.u64(..4));
+                    let strip = 64 * (1 + own + 2 * random.u64(..STRIPS));
                     let range = strip + random.u64(..2) * 16..strip + 64 - random.u64(..2) * 16;
                     let guard = &pin();
                     tracker.create_tensor(range.clone(), guard);
@@ -157,6 +159,40 @@ fn a_tensor_is_live_whatever_other_threads_carve_beside_it() {
                     let block = tracker.resolve(range.end - 1, guard).unwrap();
                     assert_eq!((&block.range, block.kind), (&range, Kind::Tensor));
                     assert_eq!(tracker.drop_tensor(range.start, guard), Some(range));
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_threads_tensors_survive_the_splits_and_prunings_of_another() {
+    let tracker = Tracker::new();
+    thread::scope(|scope| {
+        for own in 0..2 {
+            let tracker = &tracker;
+            scope.spawn(move || {
+                let mut random = fastrand::Rng::with_seed(own);
+                for _ in 0..3000 {
+                    // The two allocations meet at an odd address, so they share nodes at every level.
+                    let allocation = 1001 + own * 300..1301 + own * 300;
+                    tracker.allocate(allocation.clone(), &pin());
+                    for length in [random.u64(1..8), random.u64(1..300)] {
+                        let starts =
+                            (allocation.start..allocation.end - length).step_by(length as usize);
+                        (starts.clone())
+                            .for_each(|it| tracker.create_tensor(it..it + length, &pin()));
+                        for start in starts {
+                            let block = tracker.resolve(start + length - 1, &pin()).unwrap();
+                            assert_eq!(block.kind, Kind::Tensor);
+                            assert_eq!(
+                                tracker.drop_tensor(start, &pin()),
+                                Some(block.range.clone())
+                            );
+                            assert!(tracker.is_dead_since(block.range, 0, &pin()));
+                        }
+                    }
+                    tracker.free(allocation.start, &pin());
                 }
             });
         }
@@ -197,9 +233,19 @@ unsafe impl GlobalAlloc for Watched {
     }
 }
 
+/// Makes and drops enough tensors to split a leaf, and then frees them, which prunes its node.
+fn cycle_tensors(tracker: &Tracker, base: u64) -> bool {
+    let (mut starts, guard) = (base..base + 40, &pin());
+    tracker.allocate(starts.clone(), guard);
+    (starts.clone()).for_each(|start| tracker.create_tensor(start..start + 1, guard));
+    starts.all(|start| tracker.drop_tensor(start, guard).is_some())
+        && tracker.free(base, guard).is_some()
+}
+
 #[test]
 fn a_suspended_thread_stops_no_other() {
     static MAP: BlockMap<()> = BlockMap::new();
+    static TRACKER: Tracker = Tracker::new();
     static DONE: AtomicBool = AtomicBool::new(false);
     static CALLS: AtomicUsize = AtomicUsize::new(0);
     let victim = thread::spawn(|| {
@@ -208,6 +254,8 @@ fn a_suspended_thread_stops_no_other() {
         while !DONE.load(SeqCst) {
             let shares_starts = random.bool();
             perform(&MAP, &random_call(&mut random, shares_starts));
+            // A cycle takes as long as a hundred of those calls.
+            assert!(random.u8(..100) != 0 || cycle_tensors(&TRACKER, 1));
             CALLS.fetch_add(1, SeqCst);
         }
     });
@@ -221,6 +269,7 @@ fn a_suspended_thread_stops_no_other() {
         (STARTS.iter()).all(|&start| MAP.insert(start..start + 1, (), guard).is_new())
             && (STARTS.iter()).all(|&start| MAP.find(start, guard).is_some())
             && (STARTS.iter()).all(|&start| MAP.remove(start, guard).is_some())
+            && cycle_tensors(&TRACKER, 41)
     };
     let mut takeovers = 0;
     while takeovers < 300 {

@@ -6,6 +6,8 @@ mod waiter;
 
 use loom::sync::{Arc, Mutex, MutexGuard};
 use loom::thread::{self, JoinHandle};
+use std::rc::Rc;
+use ulms_core::epoch::{Guard, Handle};
 pub use waiter::ModelFutex;
 
 /// The shipped blocking layer, sleeping on a model of the kernel's futex.
@@ -32,4 +34,25 @@ pub fn explore(preemptions: usize, story: impl Fn() + Send + Sync + 'static) {
     model.preemption_bound.get_or_insert(preemptions);
     model.max_branches = 20_000;
     model.check(story);
+}
+
+/// Pins a new registration, since loom's threads share the real thread's storage.
+pub fn pin() -> Guard {
+    Handle::register().pin()
+}
+
+/// Runs two threads. They are pinned beforehand and unpinned afterwards, which keeps the
+/// collector's steps, and the ordering they would lend, out of the race.
+///
+/// A thread that only reads must be `first`. Loom starts with `second`, and does not go back to a
+/// read that the other thread's own read has hidden from it.
+pub fn race<T: 'static, A: 'static, B>(
+    shared: &Rc<T>,
+    first: impl FnOnce(&T, &Guard) -> A + 'static,
+    second: impl FnOnce(&T, &Guard) -> B,
+) -> (A, B) {
+    let (theirs, their_guard, guard) = (shared.clone(), pin(), pin());
+    let thread = thread::spawn(move || (first(&theirs, &their_guard), their_guard));
+    let second = second(shared, &guard);
+    (thread.join().unwrap().0, second)
 }

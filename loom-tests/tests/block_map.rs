@@ -18,7 +18,7 @@ use ulms_core::{
     hints::Hints,
     tracker::{Kind, Tracker},
 };
-use ulms_loom_tests::explore;
+use ulms_loom_tests::{explore, pin, race};
 
 /// A value whose accesses loom checks: each must follow its making and precede its drop.
 struct Cell(UnsafeCell<u64>);
@@ -43,10 +43,6 @@ impl Cell {
 }
 
 type Map = BlockMap<Cell>;
-
-fn pin() -> Guard {
-    Handle::register().pin()
-}
 
 fn insert(map: &Map, range: Range<u64>, guard: &Guard) -> bool {
     map.insert(range.clone(), Cell::new(range.end), guard)
@@ -75,30 +71,17 @@ fn assert_holds(map: &Map, expected: &[(u64, u64)]) {
     }
 }
 
-/// Runs two threads. They are pinned beforehand and unpinned afterwards, which keeps the
-/// collector's steps, and the ordering they would lend, out of the race.
-fn race<T: 'static, A: 'static, B>(
-    shared: &Rc<T>,
-    first: impl FnOnce(&T, &Guard) -> A + 'static,
-    second: impl FnOnce(&T, &Guard) -> B,
-) -> (A, B) {
-    let (theirs, their_guard, guard) = (shared.clone(), pin(), pin());
-    let thread = thread::spawn(move || (first(&theirs, &their_guard), their_guard));
-    let second = second(shared, &guard);
-    (thread.join().unwrap().0, second)
-}
-
 #[test]
 fn a_search_finds_the_outer_block_or_a_whole_inner_one() {
     explore(3, || {
         let map = map_of(&[(16, 40)]);
-        let (_, found) = race(
+        let (found, _) = race(
             &map,
+            |map, guard| map.find(19, guard).map(bounds),
             |map, guard| {
                 insert(map, 18..20, guard);
                 map.remove(18, guard).is_some()
             },
-            |map, guard| map.find(19, guard).map(bounds),
         );
         assert!(matches!(found, Some((16, 40) | (18, 20))));
         assert_holds(&map, &[(16, 40)]);
@@ -109,18 +92,20 @@ fn a_search_finds_the_outer_block_or_a_whole_inner_one() {
 fn a_range_removal_hides_nothing_outside_its_range() {
     explore(3, || {
         let map = map_of(&[(4, 64), (16, 17), (17, 18), (24, 28)]);
-        let (removed, found) = race(
+        let (found, removed) = race(
             &map,
+            |map, guard| [17, 27].map(|address| map.find(address, guard).map(bounds)),
             |map, guard| {
                 let mut removed = Vec::new();
                 map.remove_overlapping(0..5, guard, |block| removed.push(bounds(block)));
                 map.remove_overlapping(16..20, guard, |block| removed.push(bounds(block)));
                 removed
             },
-            |map, guard| [17, 27].map(|address| map.find(address, guard).map(bounds)),
         );
         assert_eq!(removed, [(4, 64), (16, 17), (17, 18)]);
-        assert!(matches!(found, [None | Some((17, 18)), Some((24, 28))]));
+        // Each block that goes meanwhile may be seen or not, so the outer one may outlast the inner.
+        assert!(matches!(found[0], None | Some((17, 18) | (4, 64))));
+        assert_eq!(found[1], Some((24, 28)));
         assert_holds(&map, &[(24, 28)]);
     });
 }
@@ -317,10 +302,15 @@ fn tensors_carved_at_once_from_dropped_ones_are_never_dead() {
     }
 }
 
+fn no_hints() -> (Rc<Hints>, &'static Tracker) {
+    let tracker = Box::leak(Box::default());
+    (Rc::new(Hints::new(tracker)), tracker)
+}
+
 #[test]
 fn an_activation_is_not_withdrawn_by_the_deactivation_before_it() {
     explore(3, || {
-        let (hints, guard) = (Rc::new(Hints::default()), &pin());
+        let (hints, guard) = (no_hints().0, &pin());
         hints.activate(16..20, guard);
         race(
             &hints,
@@ -345,24 +335,30 @@ fn take(hints: &Hints, guard: &Guard) -> usize {
 
 #[test]
 fn an_activation_reaches_exactly_one_kernel() {
-    for has_entry in [false, true] {
-        explore(3, move || {
-            let (hints, guard) = (Rc::new(Hints::default()), &pin());
-            if has_entry {
-                hints.created(16..20, guard);
-                take(&hints, guard);
-            }
-            let ((), first) = race(&hints, |hints, guard| hints.activate(16..20, guard), take);
-            assert_eq!(first + take(&hints, guard), 1);
-        });
-    }
+    explore(3, move || {
+        let (hints, guard) = (no_hints().0, &pin());
+        let (first, ()) = race(&hints, take, |hints, guard| hints.activate(16..20, guard));
+        assert_eq!(first + take(&hints, guard), 1);
+    });
 }
 
 #[test]
-fn an_activation_stays_counted_while_its_idle_entry_is_removed() {
+fn a_new_tensor_reaches_exactly_one_kernel() {
+    explore(3, move || {
+        let ((hints, tracker), guard) = (no_hints(), &pin());
+        let create = |hints: &Hints, guard: &Guard| {
+            tracker.create_tensor(16..20, guard);
+            hints.created(16..20);
+        };
+        let (first, ()) = race(&hints, take, create);
+        assert_eq!(first + take(&hints, guard), 1);
+    });
+}
+
+#[test]
+fn an_activation_stays_counted_through_a_free() {
     explore(3, || {
-        let (hints, guard) = (Rc::new(Hints::default()), &pin());
-        hints.created(16..20, guard);
+        let (hints, guard) = (no_hints().0, &pin());
         race(
             &hints,
             |hints, guard| hints.freed(16..18, guard),
@@ -392,8 +388,8 @@ fn a_remainder_with_the_same_start_does_not_hide_a_tensor_from_its_drop() {
 #[test]
 fn a_free_withdraws_an_overlapping_block_that_came_during_the_last_free() {
     explore(3, || {
-        let (hints, guard) = (Rc::new(Hints::default()), &pin());
-        hints.created(16..20, guard);
+        let (hints, guard) = (no_hints().0, &pin());
+        hints.activate(16..20, guard);
         race(
             &hints,
             |hints, guard| hints.freed(16..20, guard),

@@ -3,8 +3,9 @@
 use crate::sync::atomic::{
     AtomicBool, AtomicPtr, AtomicUsize,
     Ordering::{Acquire, Relaxed, Release, SeqCst},
+    fence,
 };
-use alloc::{boxed::Box, vec::Vec};
+use alloc::boxed::Box;
 use core::{ops::Range, ptr::null_mut};
 
 /// While the job fits nobody collects, so the list needs an end.
@@ -61,27 +62,39 @@ impl News {
         });
     }
 
-    /// The blocks added since the last call, in address order; `None` if some are missing.
-    pub fn collect(&self) -> Option<Vec<Range<u64>>> {
-        let mut blocks = Vec::new();
+    /// Whether nothing has been added since the last collection.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        // Relaxed, both: the program orders an addition before the calls that must see it.
+        self.top.load(Relaxed).is_null() && !self.has_overflowed.load(Relaxed)
+    }
+
+    /// Visits the blocks added since the last call, in no order. False if some are missing.
+    pub fn collect(&self, mut visit: impl FnMut(Range<u64>)) -> bool {
+        if self.is_empty() {
+            return true;
+        }
         // Acquire: see `push`.
-        let mut next = self.top.swap(null_mut(), Acquire);
+        let (mut next, mut length) = (self.top.swap(null_mut(), Acquire), 0);
         while !next.is_null() {
             // SAFETY: each item is a leaked box, and the swap made the whole list ours.
             let item = unsafe { Box::from_raw(next) };
-            next = item.next.load(Relaxed);
-            blocks.push(item.block);
+            (next, length) = (item.next.load(Relaxed), length + 1);
+            visit(item.block);
         }
-        self.length.fetch_sub(blocks.len(), Relaxed);
-        blocks.sort_unstable_by_key(|block| (block.start, block.end));
-        blocks.dedup();
+        self.length.fetch_sub(length, Relaxed);
         // Unmodelled: see `add`.
-        (!self.has_overflowed.swap(false, SeqCst)).then_some(blocks)
+        let has_overflowed = self.has_overflowed.swap(false, SeqCst);
+        if has_overflowed {
+            // Unmodelled: see `add`. The maps' loads are not SeqCst themselves.
+            fence(SeqCst);
+        }
+        !has_overflowed
     }
 }
 
 impl Drop for News {
     fn drop(&mut self) {
-        self.collect();
+        self.collect(drop);
     }
 }
