@@ -18,7 +18,7 @@ use crate::dispatch::GATE;
 use crate::runtime::{is_forked, settings};
 use crate::{paged, recorder, unified};
 
-pub static HINTS: Hints = Hints::new();
+pub static HINTS: Hints = Hints::new(&TRACKER);
 
 /// Whether prefetching may use the hints that `mode` is the first to allow.
 #[inline]
@@ -61,7 +61,7 @@ fn tensor_created(address: u64, bytes: u64, is_hook: bool) {
     TRACKER.create_tensor(range.clone(), &guard);
     // The paged engine has nothing to fetch for a new block, and maps it when a launch names it.
     if is_heeded && is_unified {
-        HINTS.created(range.clone(), &guard);
+        HINTS.created(range.clone());
     }
     drop(guard);
     paged::block_created(range);
