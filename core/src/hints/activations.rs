@@ -14,7 +14,7 @@ use core::{array, ops::Range};
 /// A block goes to the map of the 16 MiB *region* in which it starts, unless it is longer than that.
 const REGION_BITS: u32 = 24;
 /// Neighbouring regions share a row of two cache lines, so a thread's own memory keeps to few rows.
-const COLUMNS: usize = if cfg!(loom) { 1 } else { 16 };
+const COLUMNS: usize = if cfg!(loom) { 2 } else { 16 };
 const ROW_BITS: u32 = if cfg!(loom) { 1 } else { 8 };
 const ROWS: usize = 1 << ROW_BITS;
 
