@@ -1,9 +1,9 @@
-//! The block map beside a locked `BTreeMap`. Each operation pins or locks for itself, unless its row
-//! says otherwise.
+//! The block map beside a locked `BTreeMap`. Each operation takes a guard or a lock for itself,
+//! unless its row says otherwise.
 
 use std::{collections::BTreeMap, hint::black_box, ops::Range, sync::Mutex};
 use ulms_benches::{medians, nanoseconds_each, report};
-use ulms_core::{block_map::BlockMap, epoch::pin, tracker::Tracker};
+use ulms_core::{block_map::BlockMap, epoch::enter, tracker::Tracker};
 
 const BASE: u64 = 0x7f12_0000_0000;
 const BLOCK: u64 = 8 << 10;
@@ -14,21 +14,21 @@ const PEER: &str = "Mutex<BTreeMap>";
 trait Map: Default + Sync {
     fn insert(&self, range: Range<u64>);
     fn remove(&self, start: u64) -> Option<u64>;
-    /// Looks up `N` addresses under one pin or lock.
+    /// Looks up `N` addresses under one guard or lock.
     fn find<const N: usize>(&self, addresses: [u64; N]) -> [Option<u64>; N];
 }
 
 impl Map for BlockMap<()> {
     fn insert(&self, range: Range<u64>) {
-        self.insert(range, (), &pin());
+        self.insert(range, (), &enter());
     }
 
     fn remove(&self, start: u64) -> Option<u64> {
-        Some(self.remove(start, &pin())?.end())
+        Some(self.remove(start, &enter())?.end())
     }
 
     fn find<const N: usize>(&self, addresses: [u64; N]) -> [Option<u64>; N] {
-        let guard = &pin();
+        let guard = &enter();
         addresses.map(|address| Some(self.find(address, guard)?.start()))
     }
 }
@@ -152,17 +152,17 @@ fn compare(name: &str, layout: &Layout, has_targets: bool) {
     row!("1 GiB in and out", insert_and_remove, &huge, None);
 }
 
-/// What a launch pays for each pointer among its arguments; it pins once for all of them.
+/// What a launch pays for each pointer among its arguments; it takes one guard for all of them.
 fn resolve(layout: &Layout) {
     let tracker = Tracker::new();
     let ends = (layout.present.iter()).map(|range| range.end);
-    tracker.allocate(BASE..ends.max().unwrap(), &pin());
-    (layout.present.iter()).for_each(|range| tracker.create_tensor(range.clone(), &pin()));
+    tracker.allocate(BASE..ends.max().unwrap(), &enter());
+    (layout.present.iter()).for_each(|range| tracker.create_tensor(range.clone(), &enter()));
     let addresses = layout.addresses();
     let mut launches = || {
         nanoseconds_each(addresses.len(), || {
             for arguments in addresses.chunks(4) {
-                let guard = &pin();
+                let guard = &enter();
                 for &address in arguments {
                     assert!(black_box(tracker.resolve(address, guard)).is_some());
                 }

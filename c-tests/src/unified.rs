@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::trace::{ParseError, Record, check_header};
 use ulms_core::tracker::Tracker;
 
@@ -67,7 +67,7 @@ impl Replay {
     }
 
     fn add(&mut self, record: Record<'_>) {
-        let guard = &pin();
+        let guard = &enter();
         match record {
             Record::Alloc { address, bytes } => {
                 self.allocations += 1;
@@ -127,7 +127,7 @@ impl Replay {
     fn write(&mut self, command: &str, ranges: impl IntoIterator<Item = Range<u64>>) {
         self.script += command;
         for range in ranges {
-            if let Some(allocation) = self.tracker.allocation_at(range.start, &pin()) {
+            if let Some(allocation) = self.tracker.allocation_at(range.start, &enter()) {
                 let (index, offset) = (
                     self.indices[&allocation.start],
                     range.start - allocation.start,

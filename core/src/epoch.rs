@@ -1,7 +1,7 @@
 //! Deferred freeing for the lock-free structures: one crossbeam-epoch collector for the process.
 //!
-//! A thread pins itself, reads shared nodes through the [`Guard`], and drops it soon: nothing
-//! unlinked after the pin is freed until then. With the `std` feature, [`pin`] is all it takes.
+//! A thread enters the epoch, reads shared nodes through the [`Guard`], and drops it soon: nothing
+//! unlinked after it entered is freed until then. With the `std` feature, [`enter`] is all it takes.
 //! Without, each thread keeps a [`Handle`]. There is only one collector, so a guard fits any map.
 
 use crate::recycler::Recycler;
@@ -32,27 +32,27 @@ impl Handle {
         }))
     }
 
-    /// Pins the thread. Guards nest, and may outlive the handle.
+    /// Enters the epoch. Guards nest, and may outlive the handle.
     #[inline]
-    pub fn pin(&self) -> Guard {
+    pub fn enter(&self) -> Guard {
         Guard {
-            pinned: self.0.registration.pin(),
+            inner: self.0.registration.pin(),
             thread: self.0.clone(),
         }
     }
 }
 
-/// Proof that the thread is pinned. References into a map last as long as their guard.
+/// Proof that the thread has entered the epoch. References into a map last as long as their guard.
 pub struct Guard {
-    pinned: crossbeam_epoch::Guard,
+    inner: crossbeam_epoch::Guard,
     thread: Rc<Thread>,
 }
 
 impl Guard {
-    /// Hands this thread's garbage to the collector and frees what has expired. Pinning does this
+    /// Hands this thread's garbage to the collector and frees what has expired. Entering does this
     /// by itself now and then. Memory with no value to drop may wait for its batch to fill.
     pub fn flush(&self) {
-        self.pinned.flush();
+        self.inner.flush();
     }
 
     /// `Box::new`, from memory that was retired earlier if there is any.
@@ -71,11 +71,11 @@ impl Guard {
         }
     }
 
-    /// Drops a box once every thread that is pinned now has let go.
+    /// Drops a box once every thread that holds a guard now has let go.
     ///
     /// # Safety
     /// `boxed` came from `Box::into_raw`, is retired only once, can no longer be reached by a thread
-    /// that pins later, and may be dropped on any thread at any later time.
+    /// that enters later, and may be dropped on any thread at any later time.
     #[inline]
     pub(crate) unsafe fn retire<T>(&self, boxed: *const T) {
         // SAFETY: the caller's promises are those of each of these calls.
@@ -83,9 +83,9 @@ impl Guard {
             let boxed = NonNull::new_unchecked(boxed.cast_mut());
             match self.thread.recycler.pool::<T>() {
                 Some(pool) if !core::mem::needs_drop::<T>() => {
-                    pool.retire(boxed.cast(), &self.pinned);
+                    pool.retire(boxed.cast(), &self.inner);
                 }
-                _ => (self.pinned).defer_unchecked(move || dispose(Box::from_raw(boxed.as_ptr()))),
+                _ => (self.inner).defer_unchecked(move || dispose(Box::from_raw(boxed.as_ptr()))),
             }
         }
     }
@@ -94,18 +94,18 @@ impl Guard {
 #[cfg(all(feature = "std", not(loom)))]
 std::thread_local!(static HANDLE: Handle = Handle::register());
 
-/// Pins the calling thread, through a thread-local handle. It works in thread-local destructors and
+/// Enters the epoch through a thread-local handle. It works in thread-local destructors and
 /// exit handlers too.
 #[cfg(all(feature = "std", not(loom)))]
 #[inline]
-pub fn pin() -> Guard {
+pub fn enter() -> Guard {
     #[cold]
-    fn pin_while_exiting() -> Guard {
-        Handle::register().pin()
+    fn enter_while_exiting() -> Guard {
+        Handle::register().enter()
     }
     HANDLE
-        .try_with(Handle::pin)
-        .unwrap_or_else(|_| pin_while_exiting())
+        .try_with(Handle::enter)
+        .unwrap_or_else(|_| enter_while_exiting())
 }
 
 /// Drops a box on whichever thread collects it, and lets that thread keep the memory.

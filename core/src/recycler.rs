@@ -112,10 +112,10 @@ impl Pool {
         }));
     }
 
-    /// Takes over an allocation, and reuses it once every thread that is pinned now has let go.
+    /// Takes over an allocation, and reuses it once every thread that holds a guard now has let go.
     ///
     /// # Safety
-    /// It has this pool's layout, is given up once, and cannot be reached by a thread that pins later.
+    /// It has this pool's layout, is given up once, and cannot be reached by a thread that enters later.
     #[inline]
     pub(crate) unsafe fn retire(&self, allocation: NonNull<u8>, guard: &Guard) {
         let mut retired = self.retired.borrow_mut();

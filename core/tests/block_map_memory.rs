@@ -3,12 +3,12 @@
 #![cfg(feature = "std")]
 
 use std::sync::{Arc, Mutex};
-use ulms_core::{block_map::BlockMap, epoch::pin, hints::Hints, tracker::Tracker};
+use ulms_core::{block_map::BlockMap, epoch::enter, hints::Hints, tracker::Tracker};
 
 static NO_TENSORS: Tracker = Tracker::new();
 
-/// The collector is shared, so another test's pin would hold back this one's garbage. A thread pins
-/// as it ends too, so each test gets one that has ended before the next begins.
+/// The collector is shared, so another test's guard would hold back this one's garbage. A thread
+/// enters as it ends too, so each test gets one that has ended before the next begins.
 fn alone(test: fn()) {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let turn = ONE_AT_A_TIME.lock().unwrap();
@@ -21,7 +21,7 @@ fn alone(test: fn()) {
 fn growth(job: impl FnOnce()) -> i64 {
     let measured = allocation_counter::measure(|| {
         job();
-        (0..100).for_each(|_| pin().flush());
+        (0..100).for_each(|_| enter().flush());
     });
     measured.bytes_current
 }
@@ -37,11 +37,11 @@ fn nodes_go_when_their_blocks_do() {
             for _ in 0..20_000 {
                 let base = random.u64(..1 << 57) & !0xffff;
                 for start in [base, base + 1, base + 64, base + 4096] {
-                    map.insert(start..start + 1, (), &pin());
+                    map.insert(start..start + 1, (), &enter());
                     live.push_back(start);
                 }
                 while live.len() > 40 {
-                    assert!(map.remove(live.pop_front().unwrap(), &pin()).is_some());
+                    assert!(map.remove(live.pop_front().unwrap(), &enter()).is_some());
                 }
             }
         };
@@ -54,12 +54,12 @@ fn dropped_tensors_do_not_splinter() {
     alone(|| {
         let tracker = Tracker::new();
         let mut random = fastrand::Rng::with_seed(0);
-        tracker.allocate(1 << 30..4 << 30, &pin());
+        tracker.allocate(1 << 30..4 << 30, &enter());
         let job = || {
             for _ in 0..200_000 {
                 let start = random.u64(1 << 30..2 << 30);
-                tracker.create_tensor(start..start + random.u64(1..1 << 22), &pin());
-                assert!(tracker.drop_tensor(start, &pin()).is_some());
+                tracker.create_tensor(start..start + random.u64(1..1 << 22), &enter());
+                assert!(tracker.drop_tensor(start, &enter()).is_some());
             }
         };
         assert!(growth(job) < 500_000);
@@ -75,11 +75,11 @@ fn leaves_and_nodes_go_with_their_allocation() {
         let job = || {
             for _ in 0..2000 {
                 let base = random.u64(1..1 << 26) << 21;
-                tracker.allocate(base..base + (1 << 21), &pin());
+                tracker.allocate(base..base + (1 << 21), &enter());
                 for start in (base..).step_by(512).take(200) {
-                    tracker.create_tensor(start..start + 512, &pin());
+                    tracker.create_tensor(start..start + 512, &enter());
                 }
-                assert!(tracker.free(base, &pin()).is_some());
+                assert!(tracker.free(base, &enter()).is_some());
             }
         };
         assert!(growth(job) < 500_000);
@@ -90,12 +90,12 @@ fn leaves_and_nodes_go_with_their_allocation() {
 fn hints_that_no_kernel_takes_do_not_pile_up() {
     alone(|| {
         let hints = Hints::new(&NO_TENSORS);
-        hints.activate(1..2, &pin());
+        hints.activate(1..2, &enter());
         let job = |starts: std::ops::Range<u64>| {
             growth(|| {
                 for start in starts.map(|index| index * 512) {
-                    hints.activate(start..start + 512, &pin());
-                    hints.deactivate(start..start + 512, &pin());
+                    hints.activate(start..start + 512, &enter());
+                    hints.deactivate(start..start + 512, &enter());
                 }
             })
         };
@@ -104,7 +104,7 @@ fn hints_that_no_kernel_takes_do_not_pile_up() {
         let mut queued = Vec::new();
         hints.take(
             |_| true,
-            &pin(),
+            &enter(),
             |block, _| queued.push((block.start, block.end)),
         );
         assert_eq!(queued, [(1, 2)]);
@@ -117,8 +117,8 @@ fn the_hints_of_a_growing_view_do_not_pile_up() {
         let hints = Hints::new(&NO_TENSORS);
         let job = || {
             for end in (2..5000).map(|rows| rows * 512) {
-                hints.activate(512..end, &pin());
-                hints.deactivate(512..end, &pin());
+                hints.activate(512..end, &enter());
+                hints.deactivate(512..end, &enter());
             }
         };
         assert!(growth(job) < 100_000);
@@ -133,10 +133,10 @@ fn every_value_is_dropped_once() {
             let map = BlockMap::new();
             for start in 0..1000 {
                 for length in [1, 2, 2] {
-                    map.insert(start..start + length, value.clone(), &pin());
+                    map.insert(start..start + length, value.clone(), &enter());
                 }
             }
-            map.remove_overlapping(0..500, &pin(), |_| {});
+            map.remove_overlapping(0..500, &enter(), |_| {});
         });
         assert_eq!(Arc::strong_count(&value), 1);
     });
@@ -149,14 +149,15 @@ fn a_thread_local_destructor_can_use_a_map() {
         struct AtExit;
         impl Drop for AtExit {
             fn drop(&mut self) {
-                MAP.remove(1, &pin());
-                MAP.insert(2..3, (), &pin());
+                MAP.remove(1, &enter());
+                MAP.insert(2..3, (), &enter());
             }
         }
         thread_local!(static AT_EXIT: AtExit = const { AtExit });
         // Registered first, so destroyed after the thread's handle.
-        let thread = std::thread::spawn(|| AT_EXIT.with(|_| MAP.insert(1..2, (), &pin()).is_new()));
+        let thread =
+            std::thread::spawn(|| AT_EXIT.with(|_| MAP.insert(1..2, (), &enter()).is_new()));
         assert!(thread.join().unwrap());
-        assert!(MAP.get(1, &pin()).is_none() && MAP.get(2, &pin()).is_some());
+        assert!(MAP.get(1, &enter()).is_none() && MAP.get(2, &enter()).is_some());
     });
 }

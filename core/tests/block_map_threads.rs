@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use support::history::{Model, is_linearizable, overlaps, record};
 use support::suspend::while_suspended;
 use ulms_core::block_map::{BlockMap, Released};
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::tracker::{Kind, Tracker};
 
 /// Starts that part at three levels, so that nodes are made and pruned all the time.
@@ -55,7 +55,7 @@ impl Model for Counts {
 }
 
 fn perform(map: &BlockMap<()>, (verb, range): &(Verb, Range<u64>)) -> Option<bool> {
-    let (range, guard) = (range.clone(), &pin());
+    let (range, guard) = (range.clone(), &enter());
     Some(match verb {
         Verb::Insert => map.insert(range, (), guard).is_new(),
         Verb::Acquire => map.acquire(range, (), guard).is_new(),
@@ -112,7 +112,7 @@ fn histories_are_linearizable() {
 fn searches_see_a_block_that_stays_while_its_neighbours_churn() {
     let (map, done) = (BlockMap::new(), AtomicBool::new(false));
     let steady = 0x1002..0x1040;
-    map.insert(steady.clone(), (), &pin());
+    map.insert(steady.clone(), (), &enter());
     thread::scope(|scope| {
         for seed in 0..2 {
             let (map, done) = (&map, &done);
@@ -124,7 +124,7 @@ fn searches_see_a_block_that_stays_while_its_neighbours_churn() {
             });
         }
         let always_seen = steady.clone().cycle().take(500_000).all(|address| {
-            let (mut sightings, guard) = (0, &pin());
+            let (mut sightings, guard) = (0, &enter());
             map.for_each(0..u64::MAX, guard, |block| {
                 sightings += usize::from(block.range() == steady);
             });
@@ -143,7 +143,7 @@ fn a_tensor_is_live_whatever_other_threads_carve_beside_it() {
     /// Enough for several leaves, each of which both threads write to.
     const STRIPS: u64 = 40;
     let tracker = Tracker::new();
-    tracker.allocate(64..64 * (1 + 2 * STRIPS), &pin());
+    tracker.allocate(64..64 * (1 + 2 * STRIPS), &enter());
     thread::scope(|scope| {
         for own in 0..2 {
             let tracker = &tracker;
@@ -153,7 +153,7 @@ fn a_tensor_is_live_whatever_other_threads_carve_beside_it() {
                     // The threads own alternate strips, across which dropped blocks merge.
                     let strip = 64 * (1 + own + 2 * random.u64(..STRIPS));
                     let range = strip + random.u64(..2) * 16..strip + 64 - random.u64(..2) * 16;
-                    let guard = &pin();
+                    let guard = &enter();
                     tracker.create_tensor(range.clone(), guard);
                     tracker.for_each_dropped(range.clone(), guard, |dead| panic!("{dead:?}"));
                     let block = tracker.resolve(range.end - 1, guard).unwrap();
@@ -176,23 +176,23 @@ fn a_threads_tensors_survive_the_splits_and_prunings_of_another() {
                 for _ in 0..3000 {
                     // The two allocations meet at an odd address, so they share nodes at every level.
                     let allocation = 1001 + own * 300..1301 + own * 300;
-                    tracker.allocate(allocation.clone(), &pin());
+                    tracker.allocate(allocation.clone(), &enter());
                     for length in [random.u64(1..8), random.u64(1..300)] {
                         let starts =
                             (allocation.start..allocation.end - length).step_by(length as usize);
                         (starts.clone())
-                            .for_each(|it| tracker.create_tensor(it..it + length, &pin()));
+                            .for_each(|it| tracker.create_tensor(it..it + length, &enter()));
                         for start in starts {
-                            let block = tracker.resolve(start + length - 1, &pin()).unwrap();
+                            let block = tracker.resolve(start + length - 1, &enter()).unwrap();
                             assert_eq!(block.kind, Kind::Tensor);
                             assert_eq!(
-                                tracker.drop_tensor(start, &pin()),
+                                tracker.drop_tensor(start, &enter()),
                                 Some(block.range.clone())
                             );
-                            assert!(tracker.is_dead_since(block.range, 0, &pin()));
+                            assert!(tracker.is_dead_since(block.range, 0, &enter()));
                         }
                     }
-                    tracker.free(allocation.start, &pin());
+                    tracker.free(allocation.start, &enter());
                 }
             });
         }
@@ -235,7 +235,7 @@ unsafe impl GlobalAlloc for Watched {
 
 /// Makes and drops enough tensors to split a leaf, and then frees them, which prunes its node.
 fn cycle_tensors(tracker: &Tracker, base: u64) -> bool {
-    let (mut starts, guard) = (base..base + 40, &pin());
+    let (mut starts, guard) = (base..base + 40, &enter());
     tracker.allocate(starts.clone(), guard);
     (starts.clone()).for_each(|start| tracker.create_tensor(start..start + 1, guard));
     starts.all(|start| tracker.drop_tensor(start, guard).is_some())
@@ -264,7 +264,7 @@ fn a_suspended_thread_stops_no_other() {
     }
     // Empties, fills and empties the very slots that the victim is working on.
     let take_over = || {
-        let guard = &pin();
+        let guard = &enter();
         MAP.remove_overlapping(0..u64::MAX, guard, |_| {});
         (STARTS.iter()).all(|&start| MAP.insert(start..start + 1, (), guard).is_new())
             && (STARTS.iter()).all(|&start| MAP.find(start, guard).is_some())

@@ -11,7 +11,7 @@ fn random_calls_leave_the_same_blocks_queued() {
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
         let tracker: &Tracker = Box::leak(Box::default());
-        let (hints, guard) = (Hints::new(tracker), &Handle::register().pin());
+        let (hints, guard) = (Hints::new(tracker), &Handle::register().enter());
         let (mut counts, mut tensors) = (BTreeMap::new(), BTreeSet::new());
         let (mut activated, mut created) = (BTreeSet::new(), BTreeSet::new());
         // Blocks within one of the activations' regions, across two, and longer than one.

@@ -145,7 +145,7 @@ fn hidden_pointers_map_the_live_pages_once() {
     let mut pager = pager(6, 2);
     pager.block_freed(pages(5..6));
     for expected_moves in [5, 0] {
-        let ticket = submit(&mut pager, 0..0, false, Access::Anywhere);
+        let ticket = submit(&mut pager, 0..0, false, Access::Unbounded);
         assert_eq!(finish(&mut pager, ticket).len(), expected_moves);
     }
 }

@@ -4,7 +4,7 @@ use ulms_core::{epoch::Handle, tensor_map::TensorMap};
 
 #[test]
 fn a_date_is_exact_at_first_and_never_too_early() {
-    let (map, guard) = (TensorMap::new(), &Handle::register().pin());
+    let (map, guard) = (TensorMap::new(), &Handle::register().enter());
     map.create(16..32, guard, |_| true);
     let released_at = (0..100_000).map(|_| map.tick()).max().unwrap();
     map.release(16, guard);

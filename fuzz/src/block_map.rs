@@ -94,11 +94,11 @@ pub fn check(input: &[u8]) {
         let Ok((call, bounds)) = input.arbitrary() else {
             break;
         };
-        let (range, guard) = (model.range(bounds), &handle.pin());
+        let (range, guard) = (model.range(bounds), &handle.enter());
         apply(&call, &range, step, &map, &mut model, guard);
         compare(&range, &map, &model, guard);
     }
-    compare(&(0..u64::MAX), &map, &model, &handle.pin());
+    compare(&(0..u64::MAX), &map, &model, &handle.enter());
 }
 
 fn apply(

@@ -185,7 +185,7 @@ pub fn check(input: &[u8]) {
     let (layout, may_join) = input.arbitrary::<(u8, bool)>().unwrap_or_default();
     let mut pair = Pair {
         map: TensorMap::new(),
-        guard: Handle::register().pin(),
+        guard: Handle::register().enter(),
         units: [GAP; UNITS],
         layout: LAYOUTS[usize::from(layout) % LAYOUTS.len()],
         may_join,

@@ -61,7 +61,7 @@ impl Model {
 /// Replays `input` as calls on both, and compares every address after each.
 pub fn check(input: &[u8]) {
     let mut input = Unstructured::new(input);
-    let (tracker, guard) = (Tracker::default(), &Handle::register().pin());
+    let (tracker, guard) = (Tracker::default(), &Handle::register().enter());
     let mut model = Model(vec![Byte::default(); ADDRESSES as usize + 1]);
     for _ in 0..input.len().min(1200) / 6 {
         let Ok((call, start, length)) = input.arbitrary::<(Call, u8, u8)>() else {

@@ -35,7 +35,7 @@ fn the_pager_keeps_its_promises() {
 /// Each left a launch waiting for ever.  They are too rare for the random cases to find.
 #[test]
 fn the_pager_survives_what_once_stopped_it() {
-    ulms_fuzz::pager::check(include_bytes!("../inputs/pager/pinned-pages-take-frames"));
+    ulms_fuzz::pager::check(include_bytes!("../inputs/pager/anchored-pages-take-frames"));
     ulms_fuzz::pager::check(include_bytes!("../inputs/pager/frame-meant-for-another"));
 }
 

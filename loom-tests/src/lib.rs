@@ -36,12 +36,12 @@ pub fn explore(preemptions: usize, story: impl Fn() + Send + Sync + 'static) {
     model.check(story);
 }
 
-/// Pins a new registration, since loom's threads share the real thread's storage.
-pub fn pin() -> Guard {
-    Handle::register().pin()
+/// Enters the epoch with a new registration, since loom's threads share the real thread's storage.
+pub fn enter() -> Guard {
+    Handle::register().enter()
 }
 
-/// Runs two threads. They are pinned beforehand and unpinned afterwards, which keeps the
+/// Runs two threads. They enter the epoch beforehand and leave it afterwards, which keeps the
 /// collector's steps, and the ordering they would lend, out of the race.
 ///
 /// A thread that only reads must be `first`. Loom starts with `second`, and does not go back to a
@@ -51,7 +51,7 @@ pub fn race<T: 'static, A: 'static, B>(
     first: impl FnOnce(&T, &Guard) -> A + 'static,
     second: impl FnOnce(&T, &Guard) -> B,
 ) -> (A, B) {
-    let (theirs, their_guard, guard) = (shared.clone(), pin(), pin());
+    let (theirs, their_guard, guard) = (shared.clone(), enter(), enter());
     let thread = thread::spawn(move || (first(&theirs, &their_guard), their_guard));
     let second = second(shared, &guard);
     (thread.join().unwrap().0, second)

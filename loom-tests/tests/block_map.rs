@@ -18,7 +18,7 @@ use ulms_core::{
     hints::Hints,
     tracker::{Kind, Tracker},
 };
-use ulms_loom_tests::{explore, pin, race};
+use ulms_loom_tests::{enter, explore, race};
 
 /// A value whose accesses loom checks: each must follow its making and precede its drop.
 struct Cell(UnsafeCell<u64>);
@@ -55,14 +55,14 @@ fn bounds(block: &Block<Cell>) -> (u64, u64) {
 }
 
 fn map_of(blocks: &[(u64, u64)]) -> Rc<Map> {
-    let (map, guard) = (Map::new(), &pin());
+    let (map, guard) = (Map::new(), &enter());
     assert!(blocks.iter().all(|&(a, b)| insert(&map, a..b, guard)));
     Rc::new(map)
 }
 
 /// Each block is found by a scan, by its bounds, and at its last byte by a search.
 fn assert_holds(map: &Map, expected: &[(u64, u64)]) {
-    let (mut seen, guard) = (Vec::new(), &pin());
+    let (mut seen, guard) = (Vec::new(), &enter());
     map.for_each(0..1000, guard, |block| seen.push(bounds(block)));
     assert_eq!(seen, expected);
     for &(start, end) in expected {
@@ -148,7 +148,7 @@ fn an_insertion_survives_the_death_of_its_node() {
     for start in [18, 17, 24] {
         explore(3, move || {
             let map = map_of(&[(16, 17), (17, 18)]);
-            map.remove(17, &pin());
+            map.remove(17, &enter());
             let outcome = race(
                 &map,
                 |map, guard| map.remove(16, guard).is_some(),
@@ -212,11 +212,11 @@ fn the_last_release_happens_once_and_sees_the_other_holder() {
     explore(3, || {
         let map = Rc::new(BlockMap::new());
         for _ in 0..2 {
-            map.acquire(16..20, [Cell::new(0), Cell::new(0)], &pin());
+            map.acquire(16..20, [Cell::new(0), Cell::new(0)], &enter());
         }
         let (first, second) = race(&map, finish(0), finish(1));
         assert_ne!(first, second);
-        assert!(map.get(16, &pin()).is_none());
+        assert!(map.get(16, &enter()).is_none());
     });
 }
 
@@ -230,7 +230,7 @@ fn a_count_that_reached_zero_never_rises_again() {
             |map, guard| map.acquire(16..20, Cell::new(20), guard).is_new(),
         );
         assert_eq!(was_last, is_new);
-        assert_eq!(map.get(16, &pin()).map(Block::references), Some(1));
+        assert_eq!(map.get(16, &enter()).map(Block::references), Some(1));
         assert_holds(&map, &[(16, 20), (24, 25)]);
     });
 }
@@ -249,22 +249,26 @@ fn a_removed_block_is_freed_while_a_reader_runs_but_never_under_it() {
     explore(2, || {
         let (map, freed) = (Rc::new(BlockMap::new()), Arc::new(AtomicBool::new(false)));
         let (handle, reader_handle) = (Handle::register(), Handle::register());
-        map.insert(16..20, Witness(Cell::new(7), freed.clone()), &handle.pin());
+        map.insert(
+            16..20,
+            Witness(Cell::new(7), freed.clone()),
+            &handle.enter(),
+        );
         let (reader_map, reader_freed) = (map.clone(), freed.clone());
         let reader = thread::spawn(move || {
-            let guard = reader_handle.pin();
+            let guard = reader_handle.enter();
             let block = reader_map.find(17, &guard);
             assert!(block.is_none_or(|it| !reader_freed.load(Relaxed) && it.value().0.get() == 7));
             let has_read = block.is_some();
             drop(guard);
             (has_read, reader_handle)
         });
-        assert!(map.remove(16, &handle.pin()).is_some());
-        (0..3).for_each(|_| handle.pin().flush());
+        assert!(map.remove(16, &handle.enter()).is_some());
+        (0..3).for_each(|_| handle.enter().flush());
         let freed_before_the_join = freed.load(Relaxed);
         let (has_read, _reader_handle) = reader.join().unwrap();
         FREED_AFTER_A_READ.fetch_add((has_read && freed_before_the_join).into(), Relaxed);
-        (0..3).for_each(|_| handle.pin().flush());
+        (0..3).for_each(|_| handle.enter().flush());
         assert!(freed.load(Relaxed));
     });
     assert!(FREED_AFTER_A_READ.load(Relaxed) > 0);
@@ -289,7 +293,7 @@ fn tensors_carved_at_once_from_dropped_ones_are_never_dead() {
     // From one block; and from two, where the first tensor's remainder joins the second block.
     for (dropped, second) in [(&[(16, 20)][..], 18..19), (&[(16, 18), (18, 20)], 18..20)] {
         explore(2, move || {
-            let (tracker, guard) = (Rc::new(Tracker::default()), &pin());
+            let (tracker, guard) = (Rc::new(Tracker::default()), &enter());
             tracker.allocate(16..20, guard);
             for &(start, end) in dropped {
                 tracker.create_tensor(start..end, guard);
@@ -310,7 +314,7 @@ fn no_hints() -> (Rc<Hints>, &'static Tracker) {
 #[test]
 fn an_activation_is_not_withdrawn_by_the_deactivation_before_it() {
     explore(3, || {
-        let (hints, guard) = (no_hints().0, &pin());
+        let (hints, guard) = (no_hints().0, &enter());
         hints.activate(16..20, guard);
         race(
             &hints,
@@ -336,7 +340,7 @@ fn take(hints: &Hints, guard: &Guard) -> usize {
 #[test]
 fn an_activation_reaches_exactly_one_kernel() {
     explore(3, move || {
-        let (hints, guard) = (no_hints().0, &pin());
+        let (hints, guard) = (no_hints().0, &enter());
         let (first, ()) = race(&hints, take, |hints, guard| hints.activate(16..20, guard));
         assert_eq!(first + take(&hints, guard), 1);
     });
@@ -345,7 +349,7 @@ fn an_activation_reaches_exactly_one_kernel() {
 #[test]
 fn a_new_tensor_reaches_exactly_one_kernel() {
     explore(3, move || {
-        let ((hints, tracker), guard) = (no_hints(), &pin());
+        let ((hints, tracker), guard) = (no_hints(), &enter());
         let create = |hints: &Hints, guard: &Guard| {
             tracker.create_tensor(16..20, guard);
             hints.created(16..20);
@@ -358,7 +362,7 @@ fn a_new_tensor_reaches_exactly_one_kernel() {
 #[test]
 fn an_activation_stays_counted_through_a_free() {
     explore(3, || {
-        let (hints, guard) = (no_hints().0, &pin());
+        let (hints, guard) = (no_hints().0, &enter());
         race(
             &hints,
             |hints, guard| hints.freed(16..18, guard),
@@ -374,7 +378,7 @@ fn an_activation_stays_counted_through_a_free() {
 #[test]
 fn a_remainder_with_the_same_start_does_not_hide_a_tensor_from_its_drop() {
     explore(2, || {
-        let (tracker, guard) = (Rc::new(Tracker::default()), &pin());
+        let (tracker, guard) = (Rc::new(Tracker::default()), &enter());
         tracker.create_tensor(16..18, guard);
         tracker.drop_tensor(16, guard);
         let ((), dropped) = race(&tracker, create(16..17), |tracker, guard| {
@@ -388,7 +392,7 @@ fn a_remainder_with_the_same_start_does_not_hide_a_tensor_from_its_drop() {
 #[test]
 fn a_free_withdraws_an_overlapping_block_that_came_during_the_last_free() {
     explore(3, || {
-        let (hints, guard) = (no_hints().0, &pin());
+        let (hints, guard) = (no_hints().0, &enter());
         hints.activate(16..20, guard);
         race(
             &hints,

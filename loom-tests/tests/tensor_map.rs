@@ -7,7 +7,7 @@ use ulms_core::{
     epoch::Guard,
     tensor_map::{Phase, TensorMap},
 };
-use ulms_loom_tests::{explore, pin, race};
+use ulms_loom_tests::{enter, explore, race};
 
 fn create(range: Range<u64>) -> impl FnOnce(&TensorMap, &Guard) {
     move |map, guard| {
@@ -28,7 +28,7 @@ fn clear(range: Range<u64>) -> impl FnOnce(&TensorMap, &Guard) {
 }
 
 fn map_of(tensors: &[(u64, u64)]) -> Rc<TensorMap> {
-    let (map, guard) = (TensorMap::default(), &pin());
+    let (map, guard) = (TensorMap::default(), &enter());
     (tensors.iter()).for_each(|&(start, end)| map.create(start..end, guard, |_| true));
     Rc::new(map)
 }
@@ -40,7 +40,7 @@ const SPLIT: [(u64, u64); 4] = [(16, 17), (17, 18), (20, 21), (22, 23)];
 
 /// `expected` has a letter for each address from 16 on: live, dropped, or a dot for neither.
 fn assert_shows(map: &TensorMap, expected: &str) {
-    let guard = &pin();
+    let guard = &enter();
     let letter = |address| match map.get(address, guard) {
         Some(tensor) if tensor.is_live() => 'L',
         Some(_) => 'd',
@@ -75,7 +75,7 @@ fn a_release_survives_the_copying_of_its_leaf() {
             map.tick();
             assert!(race(&map, release(16), create(20..21)).0);
             assert_shows(&map, expected);
-            assert_eq!(map.dropped_at(&map.get(16, &pin()).unwrap()), Some(1));
+            assert_eq!(map.dropped_at(&map.get(16, &enter()).unwrap()), Some(1));
         });
     }
 }
@@ -84,7 +84,7 @@ fn a_release_survives_the_copying_of_its_leaf() {
 fn a_tensor_across_two_cells_is_released_once_and_in_full() {
     explore(3, || {
         let map = map_of(&SPLIT);
-        create(18..22)(&map, &pin());
+        create(18..22)(&map, &enter());
         let (first, second) = race(&map, release(18), release(18));
         assert_ne!(first, second);
         assert_shows(&map, "LLddddL");
@@ -95,11 +95,11 @@ fn a_tensor_across_two_cells_is_released_once_and_in_full() {
 fn a_dropped_tensor_is_cut_in_two_cells_at_once() {
     explore(3, || {
         let map = map_of(&SPLIT);
-        create(16..24)(&map, &pin());
-        release(16)(&map, &pin());
+        create(16..24)(&map, &enter());
+        release(16)(&map, &enter());
         race(&map, create(17..18), create(21..23));
         assert_shows(&map, "dLdddLLd");
-        assert_eq!(map.get(19, &pin()).unwrap().range(), 18..21);
+        assert_eq!(map.get(19, &enter()).unwrap().range(), 18..21);
     });
 }
 
@@ -107,7 +107,7 @@ fn a_dropped_tensor_is_cut_in_two_cells_at_once() {
 fn a_creation_survives_the_pruning_of_its_node() {
     explore(3, || {
         let map = map_of(&SPLIT);
-        clear(20..24)(&map, &pin());
+        clear(20..24)(&map, &enter());
         race(&map, clear(16..20), create(21..22));
         assert_shows(&map, ".....L..");
     });
@@ -117,12 +117,12 @@ fn a_creation_survives_the_pruning_of_its_node() {
 fn a_tensor_takes_over_a_divided_cell_while_another_thread_writes_in_it() {
     explore(2, || {
         let map = map_of(&SPLIT);
-        create(24..25)(&map, &pin());
+        create(24..25)(&map, &enter());
         let inner = |map: &TensorMap, guard: &Guard| map.create(18..19, guard, |_| true);
         let outer = |map: &TensorMap, guard: &Guard| map.create(15..25, guard, |_| true);
         race(&map, inner, outer);
-        assert!(map.get(18, &pin()).unwrap().is_live());
-        clear(0..64)(&map, &pin());
+        assert!(map.get(18, &enter()).unwrap().is_live());
+        clear(0..64)(&map, &enter());
         assert!(map.is_vacant());
     });
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use ulms_core::arena::{Arena, is_decoy};
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::paging::{Access, Operation, Pager, Touch, page_bytes_for};
 use ulms_core::trace::Record;
 use ulms_core::tracker::{Kind, Tracker};
@@ -60,14 +60,14 @@ impl Program {
             Record::Free { address } => self.free(address, observe)?,
             Record::Tensor { address, bytes } => {
                 if let Some(range) = self.translate(address, bytes) {
-                    self.tracker.create_tensor(range.clone(), &pin());
+                    self.tracker.create_tensor(range.clone(), &enter());
                     self.tell_pager(|pager| pager.block_created(range));
                 }
             }
             Record::Drop { address } => {
                 let start = self.translate(address, 0);
                 if let Some(range) =
-                    start.and_then(|start| self.tracker.drop_tensor(start.start, &pin()))
+                    start.and_then(|start| self.tracker.drop_tensor(start.start, &enter()))
                 {
                     self.tell_pager(|pager| pager.block_dropped(range));
                 }
@@ -147,7 +147,7 @@ impl Program {
         let Some(exact) = self.translate(address, bytes.unwrap_or(0)) else {
             return;
         };
-        if let Some(block) = self.tracker.resolve(exact.start, &pin()) {
+        if let Some(block) = self.tracker.resolve(exact.start, &enter()) {
             // A trace may come from the driver's own addresses. Under the engine, such a word leads nowhere.
             let is_named = bytes.is_some()
                 || (block.range.start == exact.start && block.kind != Kind::Dropped);
@@ -232,7 +232,7 @@ impl Program {
             self.begin_paging(&new_pages, observe);
         }
         let range = placed.start..placed.start + bytes;
-        self.tracker.allocate(range.clone(), &pin());
+        self.tracker.allocate(range.clone(), &enter());
         self.allocations
             .insert(address, Allocation { bytes, placed });
         let page_bytes = self.page_bytes;
@@ -258,7 +258,7 @@ impl Program {
             .filter(|page| new_pages.binary_search(page).is_err());
         old_pages.for_each(|page| pager.add_page(page, true));
         self.tracker
-            .for_each_dropped(ARENA, &pin(), |range| pager.block_dropped(range));
+            .for_each_dropped(ARENA, &enter(), |range| pager.block_dropped(range));
         self.machine.pager = Some(pager);
     }
 
@@ -268,7 +268,7 @@ impl Program {
         };
         // As the driver's own free does.
         self.machine.synchronize(None, observe);
-        self.tracker.free(placed.start, &pin());
+        self.tracker.free(placed.start, &enter());
         self.tell_pager(|pager| pager.block_freed(placed.clone()));
         let mut unused = Vec::new();
         self.arena.vacate(&placed, |page| unused.push(page));

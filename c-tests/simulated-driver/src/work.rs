@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cuda_sys_shim::cuda::*;
 
 use crate::copy::{Fill, Transfer};
-use crate::memory::{Bus, Fault, GraphMemory, Memory, Place, Purpose};
+use crate::memory::{Bus, Fault, GraphMemory, Memory, Purpose, Site};
 use crate::module::Launch;
 use crate::settings::Settings;
 
@@ -24,7 +24,7 @@ pub enum Work {
     /// Notes the time for an event.
     Stamp(Rc<OnceCell<Instant>>),
     Free(CUdeviceptr),
-    Prefetch(CUdeviceptr, u64, Place),
+    Prefetch(CUdeviceptr, u64, Site),
     Discard(CUdeviceptr, u64),
     /// A graph's allocation and its free. The memory is there for as long as the graph is.
     GraphAllocation(#[expect(dead_code, reason = "held, not read")] Rc<GraphMemory>),
@@ -124,7 +124,7 @@ impl Work {
             }
             Self::Stamp(ref time) => _ = time.set(Instant::now()),
             Self::Free(address) => bus.memory.remove(address),
-            Self::Prefetch(address, size, place) => bus.memory.prefetch(address, size, place),
+            Self::Prefetch(address, size, site) => bus.memory.prefetch(address, size, site),
             Self::Discard(address, size) => bus.memory.discard(address, size),
             _ => {}
         }

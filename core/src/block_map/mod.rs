@@ -8,7 +8,7 @@
 //! use ulms_core::{block_map::BlockMap, epoch::Handle};
 //!
 //! let map = BlockMap::new();
-//! let guard = &Handle::register().pin(); // or `epoch::pin()`, with the `std` feature
+//! let guard = &Handle::register().enter(); // or `epoch::enter()`, with the `std` feature
 //! map.insert(0x1000..0x9000, "allocation", guard);
 //! map.insert(0x2000..0x2400, "tensor", guard);
 //! assert_eq!(map.find(0x2010, guard).map(|block| *block.value()), Some("tensor"));
@@ -41,7 +41,7 @@
 //! # Progress
 //!
 //! Lookups and scans are wait-free. Changes are lock-free, given an allocator that is: a thread
-//! stalled anywhere stops no other, though nothing is freed while it stays pinned.
+//! stalled anywhere stops no other, though nothing is freed while it holds a guard.
 
 mod block;
 mod map;

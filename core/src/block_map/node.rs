@@ -203,7 +203,7 @@ pub(super) fn reach_of(start: u64, end: u64) -> u64 {
     u64::from((last_offset | 1).ilog2())
 }
 
-/// A shared link. Invariant: a reference to a slot lives no longer than a guard that was pinned
+/// A shared link. Invariant: a reference to a slot lives no longer than a guard that was taken
 /// before the slot was reached, or than an exclusive borrow of the map.
 pub(super) struct Slot<V>(AtomicU64, PhantomData<Owns<V>>);
 

@@ -103,7 +103,7 @@ impl Forecast {
     }
 
     /// Empties `journal` into the history, and does the aligning that [`Forecast::predict`] would.
-    pub fn study(&mut self, journal: &mut Journal) {
+    pub fn catch_up(&mut self, journal: &mut Journal) {
         journal.empty_into(&mut self.history);
         self.alignment.catch_up(&mut self.history);
     }

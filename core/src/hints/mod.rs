@@ -68,7 +68,7 @@ impl Hints {
         }
     }
 
-    /// True only if there is nothing to undo or withdraw, which spares the caller a pin.
+    /// True only if there is nothing to undo or withdraw, which spares the caller a guard.
     #[inline]
     pub fn is_vacant(&self) -> bool {
         !self.has_activated.load(Relaxed)

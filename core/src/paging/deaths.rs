@@ -7,7 +7,7 @@ use alloc::collections::BTreeSet;
 
 use super::pages::{PageId, Pages};
 
-/// Pages with doomed sectors, each after its `doomed_until`.
+/// Pages with dying sectors, each after its `dying_until`.
 #[derive(Default)]
 pub(super) struct Deaths {
     awaited: BTreeSet<(u64, PageId)>,
@@ -24,16 +24,16 @@ impl Deaths {
         }
         pages.mark(id, |page| {
             page.dead |= sectors;
-            page.doomed |= sectors;
+            page.dying |= sectors;
             if until.is_some() {
-                (page.doomed_until, page.is_overdue) = (until, false);
+                (page.dying_until, page.is_overdue) = (until, false);
             }
-            page.bury_doomed();
+            page.bury_dying();
         });
     }
 
     pub fn forget(&mut self, id: PageId, pages: &Pages) {
-        if let Some(until) = pages[id].doomed_until {
+        if let Some(until) = pages[id].dying_until {
             let _ = self.awaited.remove(&(until, id)) || self.overdue.remove(&(until, id));
         }
     }
@@ -44,14 +44,14 @@ impl Deaths {
             while let Some(&(_, id)) = queue.first().filter(|(until, _)| *until < oldest) {
                 queue.pop_first();
                 pages.mark(id, |page| {
-                    (page.doomed_until, page.is_overdue) = (None, false);
-                    page.bury_doomed();
+                    (page.dying_until, page.is_overdue) = (None, false);
+                    page.bury_dying();
                 });
             }
         }
     }
 
-    /// Stops waiting for the operations up to `last`, so their doomed sectors move like any data.
+    /// Stops waiting for the operations up to `last`, so their dying sectors move like any data.
     /// True if there were any.
     pub fn give_up_through(&mut self, last: u64, pages: &mut Pages) -> bool {
         let before = self.overdue.len();

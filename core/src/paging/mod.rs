@@ -17,22 +17,22 @@
 
 mod batch;
 mod deaths;
+mod learner;
 mod lifetimes;
 mod moves;
 mod pager;
 mod pages;
 mod plan;
 mod sectors;
-mod study;
 mod tickets;
 
 use core::ops::Range;
 
 pub use batch::Batch;
+pub use learner::Learner;
 pub use moves::COPIES_IN_FLIGHT;
 pub use pager::Pager;
 pub use sectors::Sectors;
-pub use study::Study;
 pub use tickets::Ticket;
 
 /// The page size for a device budget. Mapping costs the same at any size, so large budgets get
@@ -96,7 +96,7 @@ pub enum Access {
     /// Its touches only.
     Listed,
     /// Anything that is not dead, through pointers that its arguments do not show.
-    Anywhere,
+    Unbounded,
 }
 
 /// An order to the engine, answered with [`Pager::finish_move`].

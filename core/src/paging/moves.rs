@@ -3,7 +3,7 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
-use super::pages::{List, Page, PageId, Pages, Place};
+use super::pages::{List, Location, Page, PageId, Pages};
 use super::{Access, GRANTS_IN_A_BATCH, Move, MoveKind, Pager, Sectors, Ticket};
 
 /// Copies in flight per direction: enough to keep the link busy while the engine maps pages,
@@ -20,7 +20,7 @@ pub(super) struct Service {
     current: bool,
     /// The number of fixed pages when it began, which decides how many frames the ticket gets.
     fixed: usize,
-    roaming: bool,
+    unbounded: bool,
     expedited: bool,
     claimed: Vec<PageId>,
     /// Pages still to be given a frame: those with contents to fetch, and empty ones.
@@ -50,7 +50,7 @@ impl Service {
         self.to_fetch.clear();
         self.to_back.clear();
         self.to_map.clear();
-        (self.ticket, self.roaming, self.expedited) = (None, false, false);
+        (self.ticket, self.unbounded, self.expedited) = (None, false, false);
     }
 
     fn frames_wanted(&self) -> usize {
@@ -69,11 +69,12 @@ impl Pager {
             return None;
         }
         let (id, kind) = self.choose()?;
-        self.pages
-            .update(id, |page| (page.moving, page.exposed) = (Some(kind), false));
+        self.pages.update(id, |page| {
+            (page.moving, page.seen_by_unbounded) = (Some(kind), false)
+        });
         let page = &self.pages[id];
         // A block may yet be born in a mapped slot, and be written, before the fetch unmaps it.
-        let is_open = (kind, page.place) == (MoveKind::Fetch, Place::MappedSlot);
+        let is_open = (kind, page.location) == (MoveKind::Fetch, Location::MappedSlot);
         Some(Move {
             page: self.geometry.address(page.number),
             kind,
@@ -96,11 +97,11 @@ impl Pager {
             return Some(choice);
         }
         let wanted = self.service.frames_wanted();
-        if self.service.roaming && wanted == 0 {
+        if self.service.unbounded && wanted == 0 {
             // It can start only when nothing moves.
             return self.map_any_live_page();
         }
-        if let Some(id) = self.first_idle(List::Litter) {
+        if let Some(id) = self.first_idle(List::VacantSlots) {
             return Some((id, MoveKind::Discard));
         }
         if self.pages.len() <= self.frames {
@@ -149,7 +150,8 @@ impl Pager {
         };
         (service.ticket, service.current) = (Some(ticket), true);
         service.fixed = self.pages.tally().fixed;
-        (service.roaming, service.expedited) = (entry.access == Access::Anywhere, entry.expedited);
+        (service.unbounded, service.expedited) =
+            (entry.access == Access::Unbounded, entry.expedited);
         for &(id, _) in &entry.pages {
             self.pages.mark(id, |page| page.claimed = true);
             service.claimed.push(id);
@@ -164,18 +166,18 @@ impl Pager {
             entry.overflow(&self.pages, self.frames)
         };
         if in_place > 0 {
-            // Pages already in slots are the cheapest to leave there; pinned ones must come in.
+            // Pages already in slots are the cheapest to leave there; anchored ones must come in.
             service.to_map.make_contiguous().sort_by_key(|&id| {
                 let page = &self.pages[id];
                 (
-                    page.pins > 0,
-                    page.place != Place::MappedSlot,
-                    page.place != Place::Slot,
+                    page.anchors > 0,
+                    page.location != Location::MappedSlot,
+                    page.location != Location::Slot,
                 )
             });
         }
         for id in service.to_map.drain(in_place.min(service.to_map.len())..) {
-            let empty = self.pages[id].place == Place::Nowhere;
+            let empty = self.pages[id].location == Location::Nowhere;
             (if empty {
                 &mut service.to_back
             } else {
@@ -235,7 +237,7 @@ impl Pager {
     fn map_somehow(&self, id: PageId) -> Choice {
         let page = &self.pages[id];
         let frame_to_spare = self.free_frames() > self.service.frames_wanted() as isize;
-        if page.place == Place::Nowhere && (frame_to_spare || !self.has_free_slot()) {
+        if page.location == Location::Nowhere && (frame_to_spare || !self.has_free_slot()) {
             (self.free_frames() > 0).then_some((id, MoveKind::Back))
         } else {
             Some((id, MoveKind::MapHost))
@@ -262,7 +264,7 @@ impl Pager {
     }
 
     fn map_any_live_page(&mut self) -> Choice {
-        let ids = self.pages.unexposed();
+        let ids = self.pages.unseen_by_unbounded();
         let start = self.service.cursor.min(ids.len());
         self.service.cursor = (start..ids.len()).chain(0..start).find(|&index| {
             let page = &self.pages[ids[index]];
@@ -292,7 +294,7 @@ impl Pager {
         let start = self.service.cursor.min(count);
         self.service.cursor = (start..count).chain(0..start).find(|&index| {
             let page = &self.pages[index as PageId];
-            !matches!(page.place, Place::Frame | Place::Removed)
+            !matches!(page.location, Location::Frame | Location::Removed)
                 && (dead_too || page.is_live())
                 && !(self.is_busy(page) || page.is_fixed() || page.claimed)
         })?;
@@ -366,7 +368,7 @@ impl Pager {
 }
 
 fn arrival(page: &Page) -> MoveKind {
-    if page.place == Place::Nowhere {
+    if page.location == Location::Nowhere {
         MoveKind::Back
     } else {
         MoveKind::Fetch

@@ -5,11 +5,11 @@ use core::ops::Range;
 use super::deaths::Deaths;
 use super::lifetimes::Lifetimes;
 use super::moves::Service;
-use super::pages::{Page, Pages, Place};
+use super::pages::{Location, Page, Pages};
 use super::plan::Plan;
 use super::sectors::Geometry;
 use super::tickets::{Ticket, Tickets};
-use super::{Access, MoveKind, Operation, Study};
+use super::{Access, Learner, MoveKind, Operation};
 
 /// The paging state of one device. It only counts frames and slots: the engine owns them.
 ///
@@ -42,8 +42,8 @@ pub struct Pager {
     pub(super) clock: u64,
     /// The last operation at which the live pages did not fit in the frames.
     pub(super) crowded_at: u64,
-    pub(super) study: Study,
-    pub(super) is_study_lent: bool,
+    pub(super) learner: Learner,
+    pub(super) is_learner_lent: bool,
     lifetimes: Lifetimes,
     deaths: Deaths,
 }
@@ -62,8 +62,8 @@ impl Pager {
             plan: Plan::default(),
             clock: 0,
             crowded_at: 0,
-            study: Study::default(),
-            is_study_lent: false,
+            learner: Learner::default(),
+            is_learner_lent: false,
             lifetimes: Lifetimes::default(),
             deaths: Deaths::default(),
         }
@@ -94,12 +94,12 @@ impl Pager {
     pub fn add_page(&mut self, address: u64, resident: bool) {
         let number = self.geometry.number(address);
         if self.pages.find(number).is_none() {
-            let (place, data) = if resident {
-                (Place::Frame, u64::MAX)
+            let (location, data) = if resident {
+                (Location::Frame, u64::MAX)
             } else {
-                (Place::Nowhere, 0)
+                (Location::Nowhere, 0)
             };
-            self.pages.add(number, place, data);
+            self.pages.add(number, location, data);
             self.lifetimes.make_live(&self.page_range(number));
             self.service.invalidate();
         }
@@ -127,16 +127,16 @@ impl Pager {
     }
 
     /// Keeps the pages of `range` still once they are resident, or once an operation has had to
-    /// use them from their slots. Pins are counted.
-    pub fn pin(&mut self, range: Range<u64>) {
-        self.update_pins(&range, |page| page.pins += 1);
+    /// use them from their slots. Anchors are counted.
+    pub fn anchor(&mut self, range: Range<u64>) {
+        self.update_anchors(&range, |page| page.anchors += 1);
     }
 
-    /// Undoes one [`pin`](Self::pin) of the same range.
-    pub fn unpin(&mut self, range: Range<u64>) {
-        self.update_pins(&range, |page| {
-            page.pins = page.pins.saturating_sub(1);
-            page.sealed &= page.pins > 0;
+    /// Undoes one [`anchor`](Self::anchor) of the same range.
+    pub fn unanchor(&mut self, range: Range<u64>) {
+        self.update_anchors(&range, |page| {
+            page.anchors = page.anchors.saturating_sub(1);
+            page.sealed &= page.anchors > 0;
         });
     }
 
@@ -193,7 +193,7 @@ impl Pager {
     /// in any case be [`complete`](Self::complete)d.
     pub fn submit(&mut self, operation: Operation<'_>) -> Ticket {
         // A waiting operation with hidden pointers may need any block that is in grace now.
-        if self.tickets.roaming_waiters == 0 {
+        if self.tickets.unbounded_waiters == 0 {
             while let Some(range) = self.lifetimes.next_expired() {
                 self.kill(range);
             }
@@ -299,7 +299,7 @@ impl Pager {
             .is_some_and(|id| {
                 let page = &self.pages[id];
                 matches!(page.moving, Some(MoveKind::Evict | MoveKind::Discard))
-                    && page.place != Place::Slot
+                    && page.location != Location::Slot
                     && page.data | page.dead != u64::MAX
             })
     }
@@ -314,7 +314,7 @@ impl Pager {
             Access::Listed => (entry.pages.iter())
                 .filter(|(id, _)| !self.pages[*id].is_resident())
                 .count(),
-            Access::Anywhere => self.pages.iter().filter(|(_, it)| is_missing(it)).count(),
+            Access::Unbounded => self.pages.iter().filter(|(_, it)| is_missing(it)).count(),
         }
     }
 
@@ -324,14 +324,14 @@ impl Pager {
             return;
         };
         self.pages.update(id, |page| {
-            page.place = match page.moving.take().filter(|_| succeeded) {
-                Some(MoveKind::Back | MoveKind::Fetch) => Place::Frame,
-                Some(MoveKind::Evict) => Place::Slot,
-                Some(MoveKind::Discard) => Place::Nowhere,
-                Some(MoveKind::MapHost) => Place::MappedSlot,
-                None => page.place,
+            page.location = match page.moving.take().filter(|_| succeeded) {
+                Some(MoveKind::Back | MoveKind::Fetch) => Location::Frame,
+                Some(MoveKind::Evict) => Location::Slot,
+                Some(MoveKind::Discard) => Location::Nowhere,
+                Some(MoveKind::MapHost) => Location::MappedSlot,
+                None => page.location,
             };
-            page.fetched_ahead &= page.place == Place::Frame;
+            page.fetched_ahead &= page.location == Location::Frame;
         });
         if !succeeded {
             self.service.invalidate();
@@ -343,7 +343,7 @@ impl Pager {
     pub(super) fn is_busy(&self, page: &Page) -> bool {
         page.moving.is_some()
             || page.holders > 0
-            || (page.exposed && self.tickets.roaming_holders > 0)
+            || (page.seen_by_unbounded && self.tickets.unbounded_holders > 0)
     }
 
     fn page_range(&self, number: u64) -> Range<u64> {
@@ -351,7 +351,7 @@ impl Pager {
         start..start.saturating_add(self.geometry.page_bytes())
     }
 
-    fn update_pins(&mut self, range: &Range<u64>, change: impl Fn(&mut Page)) {
+    fn update_anchors(&mut self, range: &Range<u64>, change: impl Fn(&mut Page)) {
         for number in self.geometry.numbers(range) {
             if let Some(id) = self.pages.find(number) {
                 self.pages.update(id, &change);

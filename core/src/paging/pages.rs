@@ -13,7 +13,7 @@ pub(super) type PageId = u32;
 
 /// Where a page's contents are. During a move, where they were before it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Location {
     /// No page has this id.
     #[default]
     Removed,
@@ -26,16 +26,16 @@ pub(super) enum Place {
 #[derive(Clone, Default)]
 pub(super) struct Page {
     pub number: u64,
-    pub place: Place,
+    pub location: Location,
     pub moving: Option<MoveKind>,
     /// Sectors whose contents must be kept: all that have been mapped while they were live.
     pub data: u64,
     /// Sectors that are wholly dead.
     pub dead: u64,
     /// Dead sectors that stay in `data` for the work from before their death.
-    pub doomed: u64,
+    pub dying: u64,
     /// The last operation to start before they died, until all up to that one have completed.
-    pub doomed_until: Option<u64>,
+    pub dying_until: Option<u64>,
     /// That work has been overtaken, so it may take any time and is not waited for.
     pub is_overdue: bool,
     /// The operation that touched it last.
@@ -48,27 +48,27 @@ pub(super) struct Page {
     pub waiters: u32,
     /// Ready, uncompleted tickets that touch it.
     pub holders: u32,
-    pub pins: u32,
-    /// It was used in place while pinned, so even its slot must stay.
+    pub anchors: u32,
+    /// It was used in place while anchored, so even its slot must stay.
     pub sealed: bool,
     /// The ticket being served touches it.
     pub claimed: bool,
     /// It was fetched on the forecast's word, and has not been touched since.
     pub fetched_ahead: bool,
-    /// An operation that may touch anything has seen it where it is now.
-    pub exposed: bool,
-    /// It is in [`Pages::unexposed`].
-    queued_for_exposure: bool,
+    /// An unbounded operation has seen it where it is now.
+    pub seen_by_unbounded: bool,
+    /// It is in [`Pages::unseen_by_unbounded`].
+    queued_as_unseen: bool,
     links: Links,
 }
 
 impl Page {
     pub fn is_resident(&self) -> bool {
-        self.place == Place::Frame && self.moving.is_none()
+        self.location == Location::Frame && self.moving.is_none()
     }
 
     pub fn is_mapped(&self) -> bool {
-        matches!(self.place, Place::Frame | Place::MappedSlot) && self.moving.is_none()
+        matches!(self.location, Location::Frame | Location::MappedSlot) && self.moving.is_none()
     }
 
     pub fn is_arriving(&self) -> bool {
@@ -81,27 +81,27 @@ impl Page {
     }
 
     pub fn is_fixed(&self) -> bool {
-        self.pins > 0 && (self.sealed || self.keeps_frame())
+        self.anchors > 0 && (self.sealed || self.keeps_frame())
     }
 
     /// Nothing in it is worth keeping, and no ticket waits for it.
     pub fn is_vacant(&self) -> bool {
-        let going = if self.is_overdue { 0 } else { self.doomed };
-        self.data & !going == 0 && self.waiters == 0 && self.pins == 0
+        let going = if self.is_overdue { 0 } else { self.dying };
+        self.data & !going == 0 && self.waiters == 0 && self.anchors == 0
     }
 
     pub fn is_live(&self) -> bool {
-        self.place != Place::Removed && self.dead != u64::MAX
+        self.location != Location::Removed && self.dead != u64::MAX
     }
 
     pub fn revive(&mut self, sectors: u64) {
         self.dead &= !sectors;
-        self.doomed &= !sectors;
+        self.dying &= !sectors;
     }
 
-    pub fn bury_doomed(&mut self) {
-        if self.waiters == 0 && self.doomed_until.is_none() {
-            self.data &= !core::mem::take(&mut self.doomed);
+    pub fn bury_dying(&mut self) {
+        if self.waiters == 0 && self.dying_until.is_none() {
+            self.data &= !core::mem::take(&mut self.dying);
         }
     }
 
@@ -109,10 +109,10 @@ impl Page {
         if !self.is_vacant() || self.moving.is_some() {
             return None;
         }
-        match (self.place, self.holders == 0 && self.data == 0) {
-            (Place::Frame, true) => Some(List::Spare),
-            (Place::Frame, false) => Some(List::Draining),
-            (Place::Slot | Place::MappedSlot, true) => Some(List::Litter),
+        match (self.location, self.holders == 0 && self.data == 0) {
+            (Location::Frame, true) => Some(List::Spare),
+            (Location::Frame, false) => Some(List::Draining),
+            (Location::Slot | Location::MappedSlot, true) => Some(List::VacantSlots),
             _ => None,
         }
     }
@@ -126,7 +126,7 @@ pub(super) enum List {
     /// Their frames can be taken when running operations complete.
     Draining,
     /// Their slots can be freed.
-    Litter,
+    VacantSlots,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -147,7 +147,7 @@ struct Ends {
 pub(super) struct Tally {
     pub frames: usize,
     pub slots: usize,
-    /// Pages that pins keep still, and those of them with frames.
+    /// Pages that anchors keep still, and those of them with frames.
     pub fixed: usize,
     pub fixed_frames: usize,
     /// Frames that moves in flight will free.
@@ -166,12 +166,15 @@ impl Tally {
         let add = |sum: &mut usize, counts: bool| {
             *sum = sum.wrapping_add_signed(sign * isize::from(counts))
         };
-        let in_frame = page.place == Place::Frame;
-        let in_slot = matches!(page.place, Place::Slot | Place::MappedSlot);
+        let in_frame = page.location == Location::Frame;
+        let in_slot = matches!(page.location, Location::Slot | Location::MappedSlot);
         let takes_slot = matches!(page.moving, Some(MoveKind::Evict | MoveKind::MapHost));
         add(&mut self.frames, in_frame || page.is_arriving());
         add(&mut self.slots, in_slot || takes_slot);
-        add(&mut self.fixed_frames, page.pins > 0 && page.keeps_frame());
+        add(
+            &mut self.fixed_frames,
+            page.anchors > 0 && page.keeps_frame(),
+        );
         add(&mut self.fixed, page.is_fixed());
         add(&mut self.leaving, in_frame && page.moving.is_some());
         add(&mut self.moves, page.moving.is_some());
@@ -187,8 +190,8 @@ pub(super) struct Pages {
     unused_ids: Vec<PageId>,
     lists: [Ends; 3],
     tally: Tally,
-    /// Includes every live page that is not exposed.
-    unexposed: Vec<PageId>,
+    /// Includes every live page that no unbounded operation has seen.
+    unseen_by_unbounded: Vec<PageId>,
 }
 
 impl Index<PageId> for Pages {
@@ -222,14 +225,14 @@ impl Pages {
         (0..).zip(&self.table)
     }
 
-    pub fn add(&mut self, number: u64, place: Place, data: u64) {
+    pub fn add(&mut self, number: u64, location: Location, data: u64) {
         let id = self.unused_ids.pop().unwrap_or_else(|| {
             self.table.push(Page::default());
             (self.table.len() - 1) as PageId
         });
         self.ids.insert(number, id);
         self.update(id, |page| {
-            (page.number, page.place, page.data) = (number, place, data)
+            (page.number, page.location, page.data) = (number, location, data)
         });
     }
 
@@ -238,40 +241,40 @@ impl Pages {
         self.update(id, |page| {
             *page = Page {
                 links: page.links,
-                queued_for_exposure: page.queued_for_exposure,
+                queued_as_unseen: page.queued_as_unseen,
                 ..Page::default()
             };
         });
         self.unused_ids.push(id);
     }
 
-    /// Changes a page's place, move, pins or seal, and anything else.
+    /// Changes a page's location, move, anchors or seal, and anything else.
     pub fn update(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
         self.tally.count(&self.table[id as usize], -1);
         self.mark(id, change);
         self.tally.count(&self.table[id as usize], 1);
     }
 
-    /// Changes anything but a page's place, move, pins or seal.
+    /// Changes anything but a page's location, move, anchors or seal.
     pub fn mark(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
         let page = &mut self.table[id as usize];
         let (before, was_ahead, was_live) = (page.list(), page.fetched_ahead, page.is_live());
-        let had_live_frame = was_live && page.place == Place::Frame;
+        let had_live_frame = was_live && page.location == Location::Frame;
         change(page);
         if page.is_mapped() {
             // A kernel may write it through a pointer that nobody saw.
             page.data |= !page.dead;
         }
-        let has_live_frame = page.is_live() && page.place == Place::Frame;
+        let has_live_frame = page.is_live() && page.location == Location::Frame;
         self.tally.live_frames =
             self.tally.live_frames + usize::from(has_live_frame) - usize::from(had_live_frame);
         page.fetched_ahead &= page.data != 0;
         self.tally.fetched_ahead =
             self.tally.fetched_ahead + usize::from(page.fetched_ahead) - usize::from(was_ahead);
         self.tally.live = self.tally.live + usize::from(page.is_live()) - usize::from(was_live);
-        if !page.queued_for_exposure && !page.exposed {
-            page.queued_for_exposure = true;
-            self.unexposed.push(id);
+        if !page.queued_as_unseen && !page.seen_by_unbounded {
+            page.queued_as_unseen = true;
+            self.unseen_by_unbounded.push(id);
         }
         let after = page.list();
         if before != after {
@@ -284,7 +287,7 @@ impl Pages {
     #[inline(always)]
     pub fn mark_use(&mut self, id: PageId, sectors: u64, change: impl FnOnce(&mut Page)) {
         let page = &mut self.table[id as usize];
-        let unsettled = sectors & (!page.data | page.dead) | page.doomed;
+        let unsettled = sectors & (!page.data | page.dead) | page.dying;
         if unsettled == 0 && !page.fetched_ahead {
             change(page);
         } else {
@@ -300,18 +303,18 @@ impl Pages {
         self.lists[list as usize].len
     }
 
-    /// The pages to check before an operation that may touch anything.
-    pub fn unexposed(&self) -> &[PageId] {
-        &self.unexposed
+    /// The pages to check before an unbounded operation.
+    pub fn unseen_by_unbounded(&self) -> &[PageId] {
+        &self.unseen_by_unbounded
     }
 
     /// Records that every live page may now be used where it is.
-    pub fn expose_all(&mut self) {
-        while let Some(id) = self.unexposed.pop() {
+    pub fn show_to_unbounded(&mut self) {
+        while let Some(id) = self.unseen_by_unbounded.pop() {
             if self[id].is_live() {
-                self.table[id as usize].exposed = true;
+                self.table[id as usize].seen_by_unbounded = true;
             }
-            self.table[id as usize].queued_for_exposure = false;
+            self.table[id as usize].queued_as_unseen = false;
         }
     }
 

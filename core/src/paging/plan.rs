@@ -10,7 +10,7 @@ use alloc::vec::Vec;
 use core::cmp::Reverse;
 
 use super::Pager;
-use super::pages::{List, Page, PageId, Place};
+use super::pages::{List, Location, Page, PageId};
 
 use crate::forecast::{Fate, Outlook};
 
@@ -283,8 +283,8 @@ impl Pager {
 
     fn make_plan(&mut self) {
         self.plan.outlook.smallest_span = self.geometry.page_bytes() / 256;
-        self.study.run();
-        self.study.forecast.predict(&mut self.plan.outlook);
+        self.learner.catch_up();
+        self.learner.forecast.predict(&mut self.plan.outlook);
         self.expect_reuse();
         let inflation = self.assign_fates();
         let page_bytes = self.geometry.page_bytes() as i64;
@@ -306,7 +306,7 @@ impl Pager {
         for (id, page) in self
             .pages
             .iter()
-            .filter(|(_, page)| page.place != Place::Removed && !page.is_vacant())
+            .filter(|(_, page)| page.location != Location::Removed && !page.is_vacant())
         {
             in_use += 1;
             let fate = plan.fates[id as usize]

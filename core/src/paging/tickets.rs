@@ -4,7 +4,7 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::Access;
-use super::pages::{PageId, Pages, Place};
+use super::pages::{Location, PageId, Pages};
 
 /// Names a submitted operation until it completes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,12 +46,12 @@ impl Entry {
                 self.blocker = index;
                 return false;
             }
-            in_slots += usize::from(page.place == Place::MappedSlot && !page.is_fixed());
+            in_slots += usize::from(page.location == Location::MappedSlot && !page.is_fixed());
         }
         let all_mapped = || {
             pages.tally().moves == 0
                 && pages
-                    .unexposed()
+                    .unseen_by_unbounded()
                     .iter()
                     .all(|&id| pages[id].is_mapped() || !pages[id].is_live())
         };
@@ -67,8 +67,8 @@ pub(super) struct Tickets {
     /// Tickets that are not ready, in the order of service.
     pub waiting: VecDeque<Ticket>,
     /// Operations that may touch anything: waiting, and ready.
-    pub roaming_waiters: usize,
-    pub roaming_holders: usize,
+    pub unbounded_waiters: usize,
+    pub unbounded_holders: usize,
     /// How many operations have started.
     starts: u64,
     /// The first start of each ready ticket, ascending.
@@ -98,7 +98,7 @@ impl Tickets {
         };
         let ticket = Ticket { index, serial };
         self.waiting.push_back(ticket);
-        self.roaming_waiters += usize::from(access == Access::Anywhere);
+        self.unbounded_waiters += usize::from(access == Access::Unbounded);
         (ticket, &mut self.entries[index])
     }
 
@@ -121,15 +121,15 @@ impl Tickets {
                 page.waiters -= 1;
                 page.holders += 1;
                 page.data |= sectors;
-                page.bury_doomed();
+                page.bury_dying();
             });
-            if pages[id].pins > 0 {
+            if pages[id].anchors > 0 {
                 pages.update(id, |page| page.sealed = true);
             }
         }
-        if entry.access == Access::Anywhere {
-            self.roaming_holders += 1;
-            pages.expose_all();
+        if entry.access == Access::Unbounded {
+            self.unbounded_holders += 1;
+            pages.show_to_unbounded();
         }
     }
 
@@ -163,10 +163,10 @@ impl Tickets {
                 } else {
                     &mut page.waiters
                 }) -= 1;
-                page.bury_doomed();
+                page.bury_dying();
             });
         }
-        self.roaming_holders -= usize::from(ready && entry.access == Access::Anywhere);
+        self.unbounded_holders -= usize::from(ready && entry.access == Access::Unbounded);
         entry.serial = 0;
         self.unused.push(ticket.index);
         let (first, last) = entry.started;
@@ -216,6 +216,7 @@ impl Tickets {
         } else {
             self.waiting.retain(|&other| other != ticket);
         }
-        self.roaming_waiters -= usize::from(self.entries[ticket.index].access == Access::Anywhere);
+        self.unbounded_waiters -=
+            usize::from(self.entries[ticket.index].access == Access::Unbounded);
     }
 }

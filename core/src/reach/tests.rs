@@ -2,7 +2,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::*;
-use crate::epoch::pin;
+use crate::epoch::enter;
 use crate::tracker::Tracker;
 
 const MIB: u64 = 1 << 20;
@@ -12,8 +12,8 @@ const ALL: Range<u64> = START - MIB..START + 64 * MIB;
 /// Eight adjacent tensors of 1 MiB, at the start of an allocation of 64.
 fn tensors() -> Tracker {
     let tracker = Tracker::new();
-    tracker.allocate(START..ALL.end, &pin());
-    (0..8).for_each(|index| tracker.create_tensor(at(index)..at(index + 1), &pin()));
+    tracker.allocate(START..ALL.end, &enter());
+    (0..8).for_each(|index| tracker.create_tensor(at(index)..at(index + 1), &enter()));
     tracker
 }
 
@@ -31,12 +31,14 @@ fn indices(starts: impl IntoIterator<Item = u64>) -> Vec<u64> {
 fn clues_in(words: &[u64], skipped: usize) -> Option<Clues> {
     let mut bytes = alloc::vec![0; skipped];
     bytes.extend(words.iter().flat_map(|word| word.to_le_bytes()));
-    Clues::read(&bytes, 0, &ALL, &tensors(), &pin())
+    Clues::read(&bytes, 0, &ALL, &tensors(), &enter())
 }
 
 fn followed(clues: &Clues, base: u64) -> Vec<u64> {
     let mut found = Vec::new();
-    clues.follow(&tensors(), &[base], &pin(), |it| found.push(it.range.start));
+    clues.follow(&tensors(), &[base], &enter(), |it| {
+        found.push(it.range.start)
+    });
     indices(found)
 }
 
@@ -44,7 +46,7 @@ fn followed(clues: &Clues, base: u64) -> Vec<u64> {
 fn a_pointer_stands_for_what_ends_there_or_begins_a_row_later() {
     let neighbours = |address| {
         let mut found = Vec::new();
-        for_each_neighbour(&tensors(), address, &pin(), |it| {
+        for_each_neighbour(&tensors(), address, &enter(), |it| {
             found.extend(it.is_in_use().then_some(it.range.start))
         });
         indices(found)
@@ -63,7 +65,7 @@ fn a_size_is_ruled_out_as_an_offset_and_an_offset_is_not() {
         let integers =
             [(0, MIB as i64 / 4), (1, offset)].map(|(key, value)| Integer { key, value });
         let (mut found, pointers) = (Vec::new(), [(0, at(base))].into_iter());
-        offsets.follow(&tracker, pointers, &integers, false, &pin(), |_, it| {
+        offsets.follow(&tracker, pointers, &integers, false, &enter(), |_, it| {
             found.push(it.range.start)
         });
         indices(found)

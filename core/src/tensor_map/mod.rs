@@ -6,7 +6,7 @@
 //! ```
 //! use ulms_core::{epoch::Handle, tensor_map::{Phase, TensorMap}};
 //!
-//! let (map, guard) = (TensorMap::new(), &Handle::register().pin());
+//! let (map, guard) = (TensorMap::new(), &Handle::register().enter());
 //! map.create(0x1000..0x9000, guard, |_| true);
 //! assert_eq!(map.release(0x1000, guard), Some(0x1000..0x9000));
 //! map.create(0x1000..0x2000, guard, |_| true);

@@ -138,7 +138,7 @@ impl<'g> Link<'g> {
     }
 }
 
-/// Invariant: a reference to a slot lives no longer than a guard that was pinned before the slot
+/// Invariant: a reference to a slot lives no longer than a guard that was taken before the slot
 /// was reached, or than an exclusive borrow of the tree.
 struct Slot(AtomicUsize);
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ulms_core::block_map::BlockMap;
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 
 use crate::{Error, Result};
 
@@ -34,7 +34,7 @@ impl<T: Send + Sync + 'static> Handles<T> {
     pub(crate) fn add(&self, value: T) -> *mut c_void {
         let number = self.next.fetch_add(1, Relaxed);
         let key = number as u64;
-        self.values.insert(key..key, Arc::new(value), &pin());
+        self.values.insert(key..key, Arc::new(value), &enter());
         ptr::without_provenance_mut(number)
     }
 
@@ -46,7 +46,7 @@ impl<T: Send + Sync + 'static> Handles<T> {
 
     pub(crate) fn get_unless_removed(&self, handle: *mut c_void) -> Result<Option<Arc<T>>> {
         let value =
-            (self.values.get(handle.addr() as u64, &pin())).map(|it| Arc::clone(it.value()));
+            (self.values.get(handle.addr() as u64, &enter())).map(|it| Arc::clone(it.value()));
         if value.is_some() || (self.first..self.next.load(Relaxed)).contains(&handle.addr()) {
             Ok(value)
         } else if handle.is_null() {
@@ -57,7 +57,7 @@ impl<T: Send + Sync + 'static> Handles<T> {
     }
 
     pub(crate) fn remove(&self, handle: *mut c_void) {
-        self.values.remove(handle.addr() as u64, &pin());
+        self.values.remove(handle.addr() as u64, &enter());
     }
 
     pub(crate) fn released(&self) -> Error {

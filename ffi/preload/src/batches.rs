@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 
 use crate::blocks::TRACKER;
 use crate::captures;
@@ -52,7 +52,7 @@ pub fn for_each_further_block(mut visit: impl FnMut(u64)) {
         while index < batch.count && batch.count > 1 && step > 0 {
             let distance = batch.step_bytes.wrapping_mul(index as i64);
             let address = batch.first.wrapping_add_signed(distance);
-            let Some(block) = TRACKER.resolve(address, &pin()) else {
+            let Some(block) = TRACKER.resolve(address, &enter()) else {
                 break;
             };
             if index > 0 {

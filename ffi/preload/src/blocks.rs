@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::trace::Record;
 use ulms_core::tracker::Tracker;
 
@@ -34,7 +34,7 @@ pub fn is_any_allocated(range: Range<u64>) -> bool {
     let window = window();
     range.start < window.end
         && window.start < range.end
-        && TRACKER.first_allocation_in(range, &pin()).is_some()
+        && TRACKER.first_allocation_in(range, &enter()).is_some()
 }
 
 pub fn is_near_allocation(address: u64) -> bool {
@@ -44,11 +44,11 @@ pub fn is_near_allocation(address: u64) -> bool {
 /// Makes a range known as one that tensors may be carved from.
 pub fn track(range: Range<u64>) {
     widen_window(&range);
-    TRACKER.allocate(range, &pin());
+    TRACKER.allocate(range, &enter());
 }
 
 pub fn untrack(start: u64) {
-    TRACKER.free(start, &pin());
+    TRACKER.free(start, &enter());
 }
 
 /// The program has been given memory.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::trace::{HEADER, Record};
 
 use crate::blocks::TRACKER;
@@ -200,7 +200,7 @@ impl Recorder {
         let mut addresses: Vec<u64> = match work {
             Work::Launch(launch) => launch.words.iter().map(|word| word.address).collect(),
             Work::Graph(graph) => graph.nodes.all_addresses().collect(),
-            Work::Opaque => Vec::new(),
+            Work::Unbounded => Vec::new(),
             Work::Transfers(transfers) => {
                 let transfers: Vec<_> = transfers.iter().map(Copied::from).collect();
                 return Box::new(move |nanos| {
@@ -295,7 +295,7 @@ impl Recorder {
 }
 
 fn is_allocated(address: u64) -> bool {
-    TRACKER.allocation_at(address, &pin()).is_some()
+    TRACKER.allocation_at(address, &enter()).is_some()
 }
 
 /// A transfer as the trace has it, with 0 for host memory.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::reach::{Integer, for_each_neighbour};
 use ulms_core::small_list::SmallList;
 use ulms_core::tables::{Habits, Position};
@@ -23,7 +23,7 @@ pub enum Work {
     Transfers(SmallList<Transfer, 1>),
     Graph(Arc<Graph>),
     /// Work whose memory cannot be told from the call.
-    Opaque,
+    Unbounded,
 }
 
 /// Kinds of operation that are not kernels.
@@ -37,7 +37,7 @@ impl Work {
             Self::Launch(launch) => &launch.kernel.name,
             Self::Transfers(_) => "copy",
             Self::Graph(_) => "graph",
-            Self::Opaque => "unknown",
+            Self::Unbounded => "unknown",
         }
     }
 
@@ -45,7 +45,7 @@ impl Work {
         match self {
             Self::Launch(launch) => std::slice::from_ref(&launch.kernel),
             Self::Graph(graph) => &graph.nodes.kernels,
-            Self::Transfers(_) | Self::Opaque => &[],
+            Self::Transfers(_) | Self::Unbounded => &[],
         }
     }
 
@@ -57,7 +57,7 @@ impl Work {
             Self::Graph(graph) => graph.kind,
             Self::Transfers(transfers) if transfers.iter().all(is_fill) => FILL,
             Self::Transfers(_) => COPY,
-            Self::Opaque => OTHER,
+            Self::Unbounded => OTHER,
         }
     }
 }
@@ -82,7 +82,7 @@ impl Launch {
         if !self.kernel.is_custom {
             return;
         }
-        let guard = &pin();
+        let guard = &enter();
         for (position, address) in words() {
             for_each_neighbour(&TRACKER, address, guard, |block| {
                 if block.is_in_use() || (is_deferred && block.kind == Kind::Dropped) {
@@ -185,7 +185,7 @@ pub struct Nodes {
     /// The words and the sure pointers of each custom kernel.
     pub custom: Vec<(Vec<u64>, Vec<u64>)>,
     pub transfers: Vec<Transfer>,
-    pub is_opaque: bool,
+    pub is_unbounded: bool,
 }
 
 impl Nodes {
@@ -194,7 +194,7 @@ impl Nodes {
         self.addresses.extend_from_slice(&other.addresses);
         self.custom.extend_from_slice(&other.custom);
         self.transfers.extend_from_slice(&other.transfers);
-        self.is_opaque |= other.is_opaque;
+        self.is_unbounded |= other.is_unbounded;
     }
 
     /// An address in each block that the nodes name.

@@ -9,7 +9,7 @@ pub const PAGE: u64 = 128;
 const GARBAGE: u32 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Location {
     Nowhere,
     Frame,
     Slot,
@@ -17,7 +17,7 @@ pub enum Place {
 }
 
 pub struct Page {
-    pub place: Place,
+    pub location: Location,
     pub moving: Option<Move>,
     /// Each byte holds the number of the operation that wrote it.
     bytes: [u32; PAGE as usize],
@@ -31,11 +31,11 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn add(&mut self, address: u64, place: Place) {
+    pub fn add(&mut self, address: u64, location: Location) {
         self.pages.insert(
             address,
             Page {
-                place,
+                location,
                 moving: None,
                 bytes: [GARBAGE; PAGE as usize],
             },
@@ -43,14 +43,14 @@ impl Memory {
     }
 
     pub fn frames_in_use(&self) -> usize {
-        self.count(|place, kind| {
-            place == Place::Frame || matches!(kind, Some(MoveKind::Back | MoveKind::Fetch))
+        self.count(|location, kind| {
+            location == Location::Frame || matches!(kind, Some(MoveKind::Back | MoveKind::Fetch))
         })
     }
 
     pub fn slots_in_use(&self) -> usize {
-        self.count(|place, kind| {
-            matches!(place, Place::Slot | Place::MappedSlot)
+        self.count(|location, kind| {
+            matches!(location, Location::Slot | Location::MappedSlot)
                 || matches!(kind, Some(MoveKind::Evict | MoveKind::MapHost))
         })
     }
@@ -70,7 +70,7 @@ impl Memory {
             .get_mut(&(address / PAGE * PAGE))
             .expect("the page exists");
         assert!(
-            matches!(page.place, Place::Frame | Place::MappedSlot),
+            matches!(page.location, Location::Frame | Location::MappedSlot),
             "{address} is unmapped"
         );
         assert_eq!(page.moving, None, "{address} is moving");
@@ -81,19 +81,19 @@ impl Memory {
         let (frames, slots) = (self.frames_in_use(), self.slots_in_use());
         let page = self.pages.get_mut(&order.page).expect("the page exists");
         assert_eq!(page.moving, None);
-        let is_valid = match (order.kind, page.place) {
-            (MoveKind::Back, Place::Nowhere) => frames < self.frames,
-            (MoveKind::Fetch, Place::Slot | Place::MappedSlot) => frames < self.frames,
-            (MoveKind::Evict, Place::Frame) => slots < self.slots && order.data.0 != 0,
-            (MoveKind::Discard, place) => place != Place::Nowhere && order.data.0 == 0,
-            (MoveKind::MapHost, Place::Nowhere) => slots < self.slots,
-            (MoveKind::MapHost, Place::Slot) => true,
+        let is_valid = match (order.kind, page.location) {
+            (MoveKind::Back, Location::Nowhere) => frames < self.frames,
+            (MoveKind::Fetch, Location::Slot | Location::MappedSlot) => frames < self.frames,
+            (MoveKind::Evict, Location::Frame) => slots < self.slots && order.data.0 != 0,
+            (MoveKind::Discard, location) => location != Location::Nowhere && order.data.0 == 0,
+            (MoveKind::MapHost, Location::Nowhere) => slots < self.slots,
+            (MoveKind::MapHost, Location::Slot) => true,
             _ => false,
         };
         assert!(
             is_valid,
             "{order:?} from {:?} with {frames} frames and {slots} slots in use",
-            page.place
+            page.location
         );
         page.moving = Some(order);
     }
@@ -113,18 +113,18 @@ impl Memory {
                 page.bytes[run.clone()].copy_from_slice(&before[run]);
             }
         }
-        page.place = match order.kind {
-            MoveKind::Back | MoveKind::Fetch => Place::Frame,
-            MoveKind::Evict => Place::Slot,
-            MoveKind::Discard => Place::Nowhere,
-            MoveKind::MapHost => Place::MappedSlot,
+        page.location = match order.kind {
+            MoveKind::Back | MoveKind::Fetch => Location::Frame,
+            MoveKind::Evict => Location::Slot,
+            MoveKind::Discard => Location::Nowhere,
+            MoveKind::MapHost => Location::MappedSlot,
         };
     }
 
-    fn count(&self, counts: impl Fn(Place, Option<MoveKind>) -> bool) -> usize {
+    fn count(&self, counts: impl Fn(Location, Option<MoveKind>) -> bool) -> usize {
         self.pages
             .values()
-            .filter(|page| counts(page.place, page.moving.map(|order| order.kind)))
+            .filter(|page| counts(page.location, page.moving.map(|order| order.kind)))
             .count()
     }
 }

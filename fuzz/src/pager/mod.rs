@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use arbitrary::{Arbitrary, Unstructured};
-use ulms_core::paging::{Access, Operation, Pager, Study, Ticket, Touch};
+use ulms_core::paging::{Access, Learner, Operation, Pager, Ticket, Touch};
 
-use memory::{Memory, PAGE, Place};
+use memory::{Location, Memory, PAGE};
 use promises::Promises;
 
 const PAGES: u64 = 24;
@@ -50,15 +50,15 @@ enum Action {
     Complete(u8),
     StartMoves(u8),
     FinishMove(u8, u8),
-    Pin(Block),
-    Unpin,
+    Anchor(Block),
+    Unanchor,
     Frames(u8),
     ReplacePage(u8),
     /// Does the last actions again, which gives the forecast something to find.
     Repeat(u8, u8),
     Merge(u8, u8),
-    /// Borrows the study, or runs it and gives it back.
-    Study,
+    /// Borrows the learner, or lets it catch up and gives it back.
+    Learn,
 }
 
 struct Job {
@@ -76,9 +76,9 @@ struct World {
     memory: Memory,
     promises: Promises,
     jobs: Vec<Job>,
-    pins: Vec<Range<u64>>,
+    anchors: Vec<Range<u64>>,
     writes: u32,
-    study: Option<Study>,
+    learner: Option<Learner>,
 }
 
 /// Panics if the pager breaks a rule.
@@ -114,9 +114,9 @@ impl World {
             memory: Memory::default(),
             promises,
             jobs: Vec::new(),
-            pins: Vec::new(),
+            anchors: Vec::new(),
             writes: 0,
-            study: None,
+            learner: None,
         };
         for page in 0..PAGES {
             let resident = page < u64::from(resident) % PAGES;
@@ -124,9 +124,9 @@ impl World {
             world.memory.add(
                 page * PAGE,
                 if resident {
-                    Place::Frame
+                    Location::Frame
                 } else {
-                    Place::Nowhere
+                    Location::Nowhere
                 },
             );
             if resident {
@@ -164,7 +164,7 @@ impl World {
                 for job in self
                     .jobs
                     .iter_mut()
-                    .filter(|job| job.access == Access::Anywhere)
+                    .filter(|job| job.access == Access::Unbounded)
                 {
                     job.inputs
                         .retain(|address, _| !block.range().contains(address));
@@ -194,11 +194,11 @@ impl World {
                     self.finish_move(moving[index], luck % 8 != 0);
                 }
             }
-            Action::Pin(block) if self.pins.len() < 2 => {
-                self.pager.pin(block.range());
-                self.pins.push(block.range());
+            Action::Anchor(block) if self.anchors.len() < 2 => {
+                self.pager.anchor(block.range());
+                self.anchors.push(block.range());
             }
-            Action::Unpin => _ = self.pins.pop().map(|range| self.pager.unpin(range)),
+            Action::Unanchor => _ = self.anchors.pop().map(|range| self.pager.unanchor(range)),
             Action::Frames(frames) => self.set_frames(frames),
             Action::ReplacePage(page) => self.replace_page(u64::from(page) % PAGES * PAGE),
             Action::Merge(kept, other) => {
@@ -206,15 +206,17 @@ impl World {
                     self.merge(kept, other);
                 }
             }
-            Action::Study if self.study.is_some() => self.return_study(),
-            Action::Study => self.study = self.pager.lend_study(),
-            Action::Submit(_) | Action::Pin(_) | Action::Repeat(..) => {}
+            Action::Learn if self.learner.is_some() => self.return_learner(),
+            Action::Learn => self.learner = self.pager.lend_learner(),
+            Action::Submit(_) | Action::Anchor(_) | Action::Repeat(..) => {}
         }
     }
 
     fn replace_page(&mut self, page: u64) {
         let range = page..page + PAGE;
-        if self.pins.iter().any(|pin| overlap(pin, &range)) || !self.pager.remove_page(page) {
+        if self.anchors.iter().any(|anchor| overlap(anchor, &range))
+            || !self.pager.remove_page(page)
+        {
             return;
         }
         assert!(self.memory.pages[&page].moving.is_none());
@@ -223,7 +225,7 @@ impl World {
             job.inputs.retain(|address, _| !range.contains(address));
         }
         self.pager.add_page(page, false);
-        self.memory.add(page, Place::Nowhere);
+        self.memory.add(page, Location::Nowhere);
         self.promises.reset(range);
     }
 
@@ -236,7 +238,7 @@ impl World {
             })
             .collect();
         let access = if launch.kind >= 232 {
-            Access::Anywhere
+            Access::Unbounded
         } else {
             Access::Listed
         };
@@ -250,7 +252,7 @@ impl World {
             .iter()
             .for_each(|touch| self.promises.touch(touch.range.clone(), touch.dropped));
         let addresses: Vec<_> = touches.into_iter().flat_map(|touch| touch.range).collect();
-        let readable = if access == Access::Anywhere {
+        let readable = if access == Access::Unbounded {
             (0..PAGES * PAGE).collect()
         } else {
             addresses.clone()
@@ -277,7 +279,7 @@ impl World {
             for (address, value) in std::mem::take(&mut job.inputs) {
                 assert_eq!(*self.memory.byte(address), value, "byte {address} was lost");
             }
-            if job.access == Access::Anywhere {
+            if job.access == Access::Unbounded {
                 job.addresses
                     .extend((0..PAGES * PAGE).filter(|&address| !self.promises.is_dead(address)));
             }
@@ -318,15 +320,15 @@ impl World {
         }
     }
 
-    fn return_study(&mut self) {
-        if let Some(mut study) = self.study.take() {
-            study.run();
-            self.pager.return_study(study);
+    fn return_learner(&mut self) {
+        if let Some(mut learner) = self.learner.take() {
+            learner.catch_up();
+            self.pager.return_learner(learner);
         }
     }
 
     fn start_move(&mut self) -> bool {
-        self.return_study();
+        self.return_learner();
         // `next_move` makes tickets ready too, and the model must see that moment.
         (0..self.jobs.len()).for_each(|index| _ = self.poll(index));
         let Some(order) = self.pager.next_move() else {
@@ -339,10 +341,10 @@ impl World {
                 "{order:?} under an operation"
             );
         }
-        let is_pinned = self.pins.iter().any(|pin| overlap(pin, &range));
+        let is_anchored = self.anchors.iter().any(|anchor| overlap(anchor, &range));
         assert!(
-            !is_pinned || self.memory.pages[&order.page].place != Place::Frame,
-            "{order:?} of a pinned page"
+            !is_anchored || self.memory.pages[&order.page].location != Location::Frame,
+            "{order:?} of an anchored page"
         );
         self.memory.start(order);
         true
@@ -379,8 +381,8 @@ impl World {
 
     fn wind_down(&mut self) {
         self.wait_for_all();
-        self.act(Action::Unpin);
-        self.act(Action::Unpin);
+        self.act(Action::Unanchor);
+        self.act(Action::Unanchor);
         self.act(Action::Run(Launch {
             kind: u8::MAX,
             blocks: [None; 3],

@@ -94,7 +94,7 @@ exports! {
     };
     cuMemAddressFree 10020 => |c, start, size| c.memory.free_addresses(start, size as u64);
     cuMemGetAllocationGranularity 10020 => |c, output, properties, _| {
-        give(output, || c.physical_place(&take(properties)?).map(|_| GRANULARITY as usize))
+        give(output, || c.physical_site(&take(properties)?).map(|_| GRANULARITY as usize))
     };
     cuMemCreate 10020 => |c, output, size, properties, flags| {
         valid(flags == 0)?;
@@ -132,20 +132,20 @@ exports! {
         give(output, || c.allocate_managed(size as u64, flags))
     };
     cuMemPrefetchAsync | cuMemPrefetchAsync_ptsz 8000 => |c, start, size, ordinal, stream| {
-        let place = c.place_of_ordinal(ordinal);
-        c.prefetch_async(start, size as u64, place, stream)
+        let site = c.site_of_ordinal(ordinal);
+        c.prefetch_async(start, size as u64, site, stream)
     };
     cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz 12020 => |c, start, size, to, flags, stream| {
-        let place = valid(flags == 0).and(c.place(to));
-        c.prefetch_async(start, size as u64, place, stream)
+        let site = valid(flags == 0).and(c.site(to));
+        c.prefetch_async(start, size as u64, site, stream)
     };
     cuMemAdvise 8000 => |c, start, size, advice, ordinal| {
-        let place = c.place_of_ordinal(ordinal);
-        c.advise(start, size as u64, advice, place)
+        let site = c.site_of_ordinal(ordinal);
+        c.advise(start, size as u64, advice, site)
     };
     cuMemAdvise_v2 12020 => |c, start, size, advice, location| {
-        let place = c.place(location);
-        c.advise(start, size as u64, advice, place)
+        let site = c.site(location);
+        c.advise(start, size as u64, advice, site)
     };
     cuMemDiscardBatchAsync | cuMemDiscardBatchAsync_ptsz 13000 => |c, starts, sizes, n, flags, stream| {
         valid(flags == 0)?;

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use cuda_sys_shim::cuda::*;
 
 use super::backing::{Backing, HOST_PAGE, Span};
-use super::{GRANULARITY, Kind, Memory, Owner, Place};
+use super::{GRANULARITY, Kind, Memory, Owner, Site};
 use crate::driver::{Call, Driver};
 use crate::settings::MAX_DEVICES;
 use crate::work::Work;
@@ -37,13 +37,13 @@ impl Memory {
 
     fn allocate(&mut self, kind: Kind, device: usize, size: usize) -> Outcome<CUdeviceptr> {
         valid(size > 0)?;
-        let backing = self.charged(Place::Device(device), size as u64)?;
+        let backing = self.charged(Site::Device(device), size as u64)?;
         self.insert_on_device(kind, backing)
     }
 
     /// Variables are part of the context's own memory, which the capacity leaves out.
     pub fn allocate_variable(&mut self, owner: Owner, size: usize) -> Outcome<CUdeviceptr> {
-        let backing = Backing::new(Place::Device(owner.device), size as u64, None)?;
+        let backing = Backing::new(Site::Device(owner.device), size as u64, None)?;
         self.insert_on_device(Kind::Variable(owner), backing)
     }
 
@@ -136,7 +136,7 @@ impl Driver {
     pub fn allocate_pinned(&mut self, size: usize) -> Outcome<u64> {
         let owner = self.allocating_context()?;
         valid(size > 0)?;
-        let backing = self.memory.charged(Place::Host, size as u64)?;
+        let backing = self.memory.charged(Site::Host, size as u64)?;
         Ok(self
             .memory
             .insert(backing.bytes, Kind::Pinned(owner), Rc::new(backing), None))
@@ -167,9 +167,9 @@ impl Driver {
 
     pub fn create_pool(&mut self, properties: &CUmemPoolProps) -> Outcome<CUmemoryPool> {
         valid(properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED)?;
-        match self.place(properties.location)? {
-            Place::Device(device) => Ok(self.memory.add_pool(device, false)),
-            Place::Host => Err(CUDA_ERROR_NOT_SUPPORTED),
+        match self.site(properties.location)? {
+            Site::Device(device) => Ok(self.memory.add_pool(device, false)),
+            Site::Host => Err(CUDA_ERROR_NOT_SUPPORTED),
         }
     }
 

@@ -13,7 +13,7 @@ use libc::{
     PROT_WRITE,
 };
 
-use super::Place;
+use super::Site;
 use super::bus::Access;
 use crate::{Outcome, require};
 
@@ -108,7 +108,7 @@ impl Drop for Span {
 }
 
 pub struct Backing {
-    pub place: Place,
+    pub site: Site,
     pub size: u64,
     /// Where the driver reads and writes the bytes.
     pub bytes: u64,
@@ -124,7 +124,7 @@ impl Backing {
     pub fn registered(bytes: u64, size: u64) -> Self {
         let (history, file) = Default::default();
         Self {
-            place: Place::Host,
+            site: Site::Host,
             size,
             bytes,
             history,
@@ -134,7 +134,7 @@ impl Backing {
         }
     }
 
-    pub fn new(place: Place, size: u64, meter: Option<&Rc<Meter>>) -> Outcome<Self> {
+    pub fn new(site: Site, size: u64, meter: Option<&Rc<Meter>>) -> Outcome<Self> {
         require(
             meter.is_none_or(|meter| size <= meter.free()),
             CUDA_ERROR_OUT_OF_MEMORY,
@@ -147,7 +147,7 @@ impl Backing {
             meter.peak.set(meter.peak.get().max(meter.used.get()));
         }
         let mut backing = Self::registered(view.start, size);
-        (backing.place, backing.view, backing.meter) = (place, Some(view), meter.cloned());
+        (backing.site, backing.view, backing.meter) = (site, Some(view), meter.cloned());
         Ok(backing)
     }
 
@@ -155,18 +155,18 @@ impl Backing {
     pub fn import(file: File) -> Outcome<Self> {
         let length = file.metadata().map_or(0, |metadata| metadata.len());
         let size = length.checked_sub(1).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        let mut place = [0];
-        file.read_exact_at(&mut place, size)
+        let mut site = [0];
+        file.read_exact_at(&mut site, size)
             .map_err(|_| CUDA_ERROR_INVALID_VALUE)?;
-        let place = place[0]
+        let site = site[0]
             .checked_sub(1)
-            .map_or(Place::Host, |it| Place::Device(it.into()));
-        let backing = Self::new(place, size, None)?;
+            .map_or(Site::Host, |it| Site::Device(it.into()));
+        let backing = Self::new(site, size, None)?;
         backing.move_into(file)?;
         Ok(backing)
     }
 
-    /// A file that holds the bytes from now on, followed by one byte that names their place.
+    /// A file that holds the bytes from now on, followed by one byte that names their site.
     /// It is made on demand, since descriptors are scarce.
     pub fn file(&self) -> Outcome<&File> {
         if let Some(file) = self.file.get() {
@@ -183,14 +183,14 @@ impl Backing {
                 std::slice::from_raw_parts(self.bytes as *const u8, self.size as usize),
             )
         };
-        let place = if let Place::Device(device) = self.place {
+        let site = if let Site::Device(device) = self.site {
             device as u8 + 1
         } else {
             0
         };
         let written = file
             .write_all_at(bytes, 0)
-            .and(file.write_all_at(&[place], self.size));
+            .and(file.write_all_at(&[site], self.size));
         written.map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
         self.move_into(file)
     }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use cuda_sys_shim::cuda::*;
 
 use super::backing::Backing;
-use super::{Actor, GRANULARITY, Kind, Memory, Place};
+use super::{Actor, GRANULARITY, Kind, Memory, Site};
 use crate::driver::{Call, Driver};
 use crate::settings::MAX_DEVICES;
 use crate::work::Work;
@@ -19,13 +19,13 @@ use crate::{Outcome, valid};
 struct Page {
     size: u64,
     /// `None` before the first use and after a discard: there is nothing to move.
-    place: Option<Place>,
+    site: Option<Site>,
     /// Its key in its device's `by_age`.
     used_at: u64,
     /// A read-mostly page keeps its host copy until it is written.
     also_on_host: bool,
     read_mostly: bool,
-    preferred: Option<Place>,
+    preferred: Option<Site>,
     accessed_by: [bool; MAX_DEVICES],
 }
 
@@ -88,29 +88,29 @@ impl Managed {
     }
 
     /// Moves a page, or marks it as just used if it is there already.
-    fn put(&mut self, start: CUdeviceptr, place: Option<Place>) {
+    fn put(&mut self, start: CUdeviceptr, site: Option<Site>) {
         let page = self
             .pages
             .get_mut(&start)
             .expect("the start of a live page");
-        if let Some(Place::Device(device)) = page.place {
+        if let Some(Site::Device(device)) = page.site {
             self.devices[device].bytes -= page.size;
             self.devices[device].by_age.remove(&page.used_at);
         }
-        match (page.place, place) {
-            (Some(Place::Device(_)), Some(Place::Host)) if !page.also_on_host => {
+        match (page.site, site) {
+            (Some(Site::Device(_)), Some(Site::Host)) if !page.also_on_host => {
                 self.bytes_out += page.size
             }
-            (Some(from), Some(to @ Place::Device(_))) if from != to => {
+            (Some(from), Some(to @ Site::Device(_))) if from != to => {
                 self.bytes_in += page.size;
-                page.also_on_host = page.read_mostly && from == Place::Host;
+                page.also_on_host = page.read_mostly && from == Site::Host;
             }
             (_, None) => page.also_on_host = false,
             _ => {}
         }
         self.uses += 1;
-        (page.place, page.used_at) = (place, self.uses);
-        if let Some(Place::Device(device)) = place {
+        (page.site, page.used_at) = (site, self.uses);
+        if let Some(Site::Device(device)) = site {
             self.devices[device].bytes += page.size;
             self.devices[device].by_age.insert(self.uses, start);
         }
@@ -124,7 +124,7 @@ impl Managed {
                 .next()
                 .expect("resident bytes have a page");
             self.evicted_bytes += self.pages[&oldest].size;
-            self.put(oldest, Some(Place::Host));
+            self.put(oldest, Some(Site::Host));
         }
     }
 
@@ -141,9 +141,9 @@ impl Memory {
         self.managed.faults
     }
 
-    fn migrate(&mut self, start: CUdeviceptr, place: Place) {
-        self.managed.put(start, Some(place));
-        if let Place::Device(device) = place {
+    fn migrate(&mut self, start: CUdeviceptr, site: Site) {
+        self.managed.put(start, Some(site));
+        if let Site::Device(device) = site {
             self.managed.shrink_to(device, self.devices[device].free());
         }
     }
@@ -151,33 +151,33 @@ impl Memory {
     /// A kernel faults on a page that is elsewhere. A copy goes to wherever the page is.
     pub(super) fn touch_managed(&mut self, address: u64, size: u64, actor: &Actor, writes: bool) {
         let device = actor.owner.device;
-        let here = Place::Device(device);
+        let here = Site::Device(device);
         for start in self.managed.pages_of(address, size) {
             let page = self.managed.page(start);
-            let place = match page.place {
-                None if actor.is_copy => Place::Host,
-                Some(place) if actor.is_copy || place == here => place,
-                Some(place) if page.accessed_by[device] => place,
+            let site = match page.site {
+                None if actor.is_copy => Site::Host,
+                Some(site) if actor.is_copy || site == here => site,
+                Some(site) if page.accessed_by[device] => site,
                 _ => {
-                    let stays = page.preferred == Some(Place::Host) && !page.read_mostly;
+                    let stays = page.preferred == Some(Site::Host) && !page.read_mostly;
                     self.managed.faults += 1;
-                    if stays { Place::Host } else { here }
+                    if stays { Site::Host } else { here }
                 }
             };
-            self.migrate(start, place);
+            self.migrate(start, site);
             self.managed.page(start).also_on_host &= !writes;
         }
     }
 
-    pub fn prefetch(&mut self, address: u64, size: u64, place: Place) {
+    pub fn prefetch(&mut self, address: u64, size: u64, site: Site) {
         for start in self.managed.pages_of(address, size) {
             let page = &self.managed.pages[&start];
-            if page.place == Some(place) {
+            if page.site == Some(site) {
                 self.managed.needless_prefetch_bytes += page.size;
             } else {
                 self.managed.prefetched_bytes += page.size;
             }
-            self.migrate(start, place);
+            self.migrate(start, site);
         }
     }
 
@@ -209,7 +209,7 @@ impl Driver {
         self.supports("managed-memory")?;
         let owner = self.allocating_context()?;
         valid(size > 0 && [CU_MEM_ATTACH_GLOBAL.0, CU_MEM_ATTACH_HOST.0].contains(&flags))?;
-        let backing = Backing::new(Place::Device(owner.device), size, None)?;
+        let backing = Backing::new(Site::Device(owner.device), size, None)?;
         for offset in (0..size).step_by(GRANULARITY as usize) {
             let page = Page {
                 size: GRANULARITY.min(size - offset),
@@ -226,22 +226,22 @@ impl Driver {
     }
 
     /// Reads the device argument of the first versions of prefetch and advise.
-    pub fn place_of_ordinal(&self, ordinal: CUdevice) -> Outcome<Place> {
+    pub fn site_of_ordinal(&self, ordinal: CUdevice) -> Outcome<Site> {
         const CU_DEVICE_CPU: CUdevice = -1;
         if ordinal == CU_DEVICE_CPU {
-            Ok(Place::Host)
+            Ok(Site::Host)
         } else {
-            self.device(ordinal).map(Place::Device)
+            self.device(ordinal).map(Site::Device)
         }
     }
 
-    /// `place` is looked at only by advice that has one.
+    /// `site` is looked at only by advice that has one.
     pub fn advise(
         &mut self,
         address: u64,
         size: u64,
         advice: CUmem_advise,
-        place: Outcome<Place>,
+        site: Outcome<Site>,
     ) -> Outcome {
         valid(self.memory.is_managed(address, size))?;
         for start in self.memory.managed.pages_of(address, size) {
@@ -251,10 +251,10 @@ impl Driver {
                 CU_MEM_ADVISE_UNSET_READ_MOSTLY => {
                     (page.read_mostly, page.also_on_host) = (false, false)
                 }
-                CU_MEM_ADVISE_SET_PREFERRED_LOCATION => page.preferred = Some(place?),
+                CU_MEM_ADVISE_SET_PREFERRED_LOCATION => page.preferred = Some(site?),
                 CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION => page.preferred = None,
                 CU_MEM_ADVISE_SET_ACCESSED_BY | CU_MEM_ADVISE_UNSET_ACCESSED_BY => {
-                    if let Place::Device(device) = place? {
+                    if let Site::Device(device) = site? {
                         page.accessed_by[device] = advice == CU_MEM_ADVISE_SET_ACCESSED_BY;
                     }
                 }
@@ -270,12 +270,12 @@ impl Call {
         &mut self,
         address: u64,
         size: u64,
-        place: Outcome<Place>,
+        site: Outcome<Site>,
         stream: CUstream,
     ) -> Outcome {
         let stream = self.uncaptured(stream)?;
         valid(self.memory.is_managed(address, size))?;
-        self.submit(stream, Work::Prefetch(address, size, place?))
+        self.submit(stream, Work::Prefetch(address, size, site?))
     }
 
     pub fn discard_async(

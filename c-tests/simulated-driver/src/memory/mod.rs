@@ -34,7 +34,7 @@ pub struct Owner {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum Site {
     Host,
     Device(usize),
 }
@@ -156,12 +156,12 @@ impl Memory {
         }
     }
 
-    /// Memory that counts against the capacity of its place, and may push managed pages out.
-    fn charged(&mut self, place: Place, size: u64) -> Outcome<Backing> {
-        let Place::Device(device) = place else {
-            return Backing::new(place, size, Some(&self.host));
+    /// Memory that counts against the capacity of its site, and may push managed pages out.
+    fn charged(&mut self, site: Site, size: u64) -> Outcome<Backing> {
+        let Site::Device(device) = site else {
+            return Backing::new(site, size, Some(&self.host));
         };
-        let backing = Backing::new(place, size, Some(&self.devices[device]))?;
+        let backing = Backing::new(site, size, Some(&self.devices[device]))?;
         self.managed.shrink_to(device, self.devices[device].free());
         Ok(backing)
     }
@@ -189,7 +189,7 @@ impl Memory {
     pub fn is_slot(&self, address: u64) -> bool {
         self.region(address).is_some_and(|(start, region)| {
             matches!(region.kind, Kind::Mapped(_))
-                && region.backing.place == Place::Host
+                && region.backing.site == Site::Host
                 && !self.used_by_program.contains(&start)
                 && self.views_of(region).count() == 1
         })

@@ -2,7 +2,7 @@
 
 use cuda_sys_shim::cuda::*;
 
-use super::{Kind, Memory, Place};
+use super::{Kind, Memory, Site};
 use crate::Outcome;
 
 /// An attribute's value, in the width that the caller's variable has.
@@ -49,9 +49,9 @@ impl Memory {
     fn attribute_value(&self, attribute: CUpointer_attribute, address: u64) -> Option<u64> {
         let (start, region) = self.region(address)?;
         let reservation = self.reservation(address);
-        Some(match (attribute, &region.kind, region.backing.place) {
+        Some(match (attribute, &region.kind, region.backing.site) {
             (CU_POINTER_ATTRIBUTE_CONTEXT, ..) => region.owner()?.context as u64,
-            (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, _, Place::Host) => CU_MEMORYTYPE_HOST.0.into(),
+            (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, _, Site::Host) => CU_MEMORYTYPE_HOST.0.into(),
             (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, ..) => CU_MEMORYTYPE_DEVICE.0.into(),
             (CU_POINTER_ATTRIBUTE_DEVICE_POINTER, ..) => address,
             (CU_POINTER_ATTRIBUTE_HOST_POINTER, Kind::Mapped(it), _) => {
@@ -61,7 +61,7 @@ impl Memory {
                 (region.backing.bytes == start).then_some(address)?
             }
             (CU_POINTER_ATTRIBUTE_BUFFER_ID, ..) => region.id,
-            (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, _, Place::Device(device)) => device as u64,
+            (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, _, Site::Device(device)) => device as u64,
             (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, ..) => region.owner()?.device as u64,
             (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, ..) => reservation.map_or(start, |it| it.start),
             (CU_POINTER_ATTRIBUTE_RANGE_SIZE, ..) => {

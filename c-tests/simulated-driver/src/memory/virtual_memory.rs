@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use cuda_sys_shim::cuda::*;
 
 use super::backing::{Backing, HOST_PAGE, Span};
-use super::{Actor, Kind, Memory, Place, Purpose, Region};
+use super::{Actor, Kind, Memory, Purpose, Region, Site};
 use crate::driver::Driver;
 use crate::settings::MAX_DEVICES;
 use crate::{Outcome, require, valid};
@@ -155,12 +155,12 @@ impl Memory {
         let properties = CUmemAllocationProp {
             type_: CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-            location: match backing.place {
-                Place::Device(id) => CUmemLocation {
+            location: match backing.site {
+                Site::Device(id) => CUmemLocation {
                     type_: CU_MEM_LOCATION_TYPE_DEVICE,
                     id: id as i32,
                 },
-                Place::Host => CUmemLocation {
+                Site::Host => CUmemLocation {
                     type_: CU_MEM_LOCATION_TYPE_HOST_NUMA,
                     id: 0,
                 },
@@ -235,12 +235,12 @@ impl Memory {
 }
 
 impl Driver {
-    pub fn place(&self, location: CUmemLocation) -> Outcome<Place> {
+    pub fn site(&self, location: CUmemLocation) -> Outcome<Site> {
         match location.type_ {
-            CU_MEM_LOCATION_TYPE_DEVICE => self.device(location.id).map(Place::Device),
+            CU_MEM_LOCATION_TYPE_DEVICE => self.device(location.id).map(Site::Device),
             CU_MEM_LOCATION_TYPE_HOST
             | CU_MEM_LOCATION_TYPE_HOST_NUMA
-            | CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT => Ok(Place::Host),
+            | CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT => Ok(Site::Host),
             _ => Err(CUDA_ERROR_INVALID_VALUE),
         }
     }
@@ -262,7 +262,7 @@ impl Driver {
     }
 
     /// Where memory with these properties would be.
-    pub fn physical_place(&self, properties: &CUmemAllocationProp) -> Outcome<Place> {
+    pub fn physical_site(&self, properties: &CUmemAllocationProp) -> Outcome<Site> {
         self.supports("virtual-memory")?;
         valid(properties.type_ == CU_MEM_ALLOCATION_TYPE_PINNED)?;
         match properties.requestedHandleTypes {
@@ -270,15 +270,15 @@ impl Driver {
             CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR => self.supports("export")?,
             _ => return Err(CUDA_ERROR_NOT_SUPPORTED),
         }
-        let place = self.place(properties.location)?;
-        if place == Place::Host {
+        let site = self.site(properties.location)?;
+        if site == Site::Host {
             valid(
                 properties.location.type_ == CU_MEM_LOCATION_TYPE_HOST_NUMA
                     && properties.location.id == 0,
             )?;
             self.supports("host-numa")?;
         }
-        Ok(place)
+        Ok(site)
     }
 
     pub fn create_handle(
@@ -286,9 +286,9 @@ impl Driver {
         size: u64,
         properties: CUmemAllocationProp,
     ) -> Outcome<HandleValue> {
-        let place = self.physical_place(&properties)?;
+        let site = self.physical_site(&properties)?;
         valid(size > 0 && size.is_multiple_of(GRANULARITY))?;
-        let backing = self.memory.charged(place, size)?;
+        let backing = self.memory.charged(site, size)?;
         Ok(self.memory.add_handle(backing, properties))
     }
 
@@ -298,11 +298,11 @@ impl Driver {
         for start in self.memory.whole_mappings(start, size)? {
             for &CUmemAccessDesc { location, flags } in grants {
                 let allowed = flags != CU_MEM_ACCESS_FLAGS_PROT_NONE;
-                match (self.place(location)?, self.memory.mapping(start)?.1.place) {
-                    (Place::Host, Place::Host) => self.memory.set_host_access(start, allowed)?,
-                    (Place::Host, Place::Device(_)) => return Err(CUDA_ERROR_NOT_SUPPORTED),
-                    (Place::Device(device), home) => {
-                        let near = [Place::Host, Place::Device(device)].contains(&home);
+                match (self.site(location)?, self.memory.mapping(start)?.1.site) {
+                    (Site::Host, Site::Host) => self.memory.set_host_access(start, allowed)?,
+                    (Site::Host, Site::Device(_)) => return Err(CUDA_ERROR_NOT_SUPPORTED),
+                    (Site::Device(device), home) => {
+                        let near = [Site::Host, Site::Device(device)].contains(&home);
                         require(
                             near || self.settings.has("peer-access"),
                             CUDA_ERROR_INVALID_DEVICE,
@@ -323,9 +323,9 @@ impl Driver {
         address: u64,
     ) -> Outcome<CUmemAccess_flags> {
         let mapping = self.memory.mapping(address)?.0;
-        let flags = match self.place(location)? {
-            Place::Device(device) => mapping.devices[device].map(|grant| grant.flags),
-            Place::Host => mapping
+        let flags = match self.site(location)? {
+            Site::Device(device) => mapping.devices[device].map(|grant| grant.flags),
+            Site::Host => mapping
                 .host_access
                 .then_some(CU_MEM_ACCESS_FLAGS_PROT_READWRITE),
         };

@@ -19,7 +19,7 @@ fn acquire(call: &Call<impl Real>, kind: Foreign, range: impl FnOnce() -> Range<
         && let Some(alias) = device_alias(range.start)
     {
         let bytes = (range.end - range.start) as usize;
-        paged::add_foreign(span(alias, bytes), Foreign::Opaque, context);
+        paged::add_foreign(span(alias, bytes), Foreign::Unbounded, context);
     }
     paged::add_foreign(range, kind, context);
     Ok(())
@@ -32,10 +32,12 @@ fn device_alias(host: u64) -> Option<u64> {
     insist(ask).ok().filter(|&alias| alias != host)
 }
 
-/// Passed on as it came: the host can write it at any time, so it is opaque to us.
+/// Passed on as it came: the host can write it at any time, so work that is given it is unbounded.
 pub unsafe fn allocate_managed(call: &Call<impl Real>, address: *mut u64, bytes: usize) -> Result {
     // SAFETY: the driver has written it by then.
-    acquire(call, Foreign::Opaque, || span(unsafe { *address }, bytes))
+    acquire(call, Foreign::Unbounded, || {
+        span(unsafe { *address }, bytes)
+    })
 }
 
 pub unsafe fn allocate_pinned(
@@ -57,7 +59,7 @@ pub fn register_pinned(
     // Reading another device's registers can change them.
     let kind = match flags & CU_MEMHOSTREGISTER_IOMEMORY {
         0 => Foreign::Host,
-        _ => Foreign::Opaque,
+        _ => Foreign::Unbounded,
     };
     acquire(call, kind, || span(address as u64, bytes))
 }

@@ -13,7 +13,7 @@ use super::transfer::{self, Shape};
 use crate::doubts::Doubt;
 use crate::driver::{Result, output};
 use crate::interpose::{Call, Real};
-use crate::paged::{self, Pin};
+use crate::paged::{self, Anchor};
 use crate::runtime::lock;
 use crate::work::{Graph, Nodes, Transfer, Work};
 use crate::{arguments, batches, dispatch};
@@ -76,7 +76,7 @@ pub trait Part: Copy {
         let mut nodes = Nodes::default();
         // SAFETY: the caller's.
         let outcome = unsafe { self.add_to(&mut nodes) };
-        nodes.is_opaque = outcome.is_err() || batches::was_one_captured();
+        nodes.is_unbounded = outcome.is_err() || batches::was_one_captured();
         nodes
     }
 }
@@ -292,19 +292,19 @@ unsafe fn change(
 ) -> Result {
     // SAFETY: the program's structure.
     let nodes = unsafe { part.read() };
-    paged::hold_for_graph(Pin::Graph(source), &nodes)?;
-    if nodes.is_opaque {
+    paged::hold_for_graph(Anchor::Graph(source), &nodes)?;
+    if nodes.is_unbounded {
         crate::unified::stop_discarding();
     }
     forward_mapped(call, &nodes)?;
     let handle = executable();
-    let (pin, is_for_kernels) = (
-        Pin::Graph(handle as usize),
+    let (anchor, is_for_kernels) = (
+        Anchor::Graph(handle as usize),
         can_be_launched_by_kernels(handle),
     );
     let kept = match is_for_kernels {
-        true => paged::pin_for_graph(pin, &nodes),
-        false => paged::hold_for_graph(pin, &nodes),
+        true => paged::anchor_for_graph(anchor, &nodes),
+        false => paged::hold_for_graph(anchor, &nodes),
     };
     let mut executables = lock(&EXECUTABLES);
     let executable = executables.entry(handle as usize).or_default();
@@ -373,21 +373,21 @@ pub fn launch(call: &Call<impl Real>, executable: CUgraphExec, stream: CUstream)
     super::launch::submit(call, stream, || {
         lock(&EXECUTABLES)
             .get_mut(&(executable as usize))
-            .map_or(Work::Opaque, |known| Work::Graph(known.graph()))
+            .map_or(Work::Unbounded, |known| Work::Graph(known.graph()))
     })
 }
 
 pub fn destroy(call: &Call<impl Real>, graph: CUgraph) -> Result {
     // First, since another thread may be given the handle once it is free.
     graph_memory::release(Holder::Graph(graph as usize));
-    paged::unpin(Pin::Graph(graph as usize));
+    paged::unanchor(Anchor::Graph(graph as usize));
     call.forward()
 }
 
 pub fn destroy_executable(call: &Call<impl Real>, executable: CUgraphExec) -> Result {
     lock(&EXECUTABLES).remove(&(executable as usize));
     graph_memory::release(Holder::Executable(executable as usize));
-    paged::unpin(Pin::Graph(executable as usize));
+    paged::unanchor(Anchor::Graph(executable as usize));
     call.forward()
 }
 

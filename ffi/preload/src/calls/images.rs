@@ -64,7 +64,7 @@ pub unsafe fn get_variable(
         // SAFETY: the driver has just read the name.
         let variable = module.add_variable(unsafe { CStr::from_ptr(name) }, context)?;
         let kind = match variable.is_managed {
-            true => Foreign::Opaque,
+            true => Foreign::Unbounded,
             false => Foreign::Device,
         };
         paged::add_foreign(variable.range, kind, context);

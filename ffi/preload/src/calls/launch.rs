@@ -27,13 +27,13 @@ pub unsafe fn kernel(
     submit(call, stream, || {
         // SAFETY: the program's arguments.
         unsafe { arguments::read_launch(kernel, parameters, extra) }
-            .map_or(Work::Opaque, Work::Launch)
+            .map_or(Work::Unbounded, Work::Launch)
     })
 }
 
 /// A call that does not show its arguments.
-pub fn opaque(call: &Call<impl Real>, stream: CUstream) -> Result {
-    submit(call, stream, || Work::Opaque)
+pub fn unbounded(call: &Call<impl Real>, stream: CUstream) -> Result {
+    submit(call, stream, || Work::Unbounded)
 }
 
 pub unsafe fn on_several_devices(
@@ -55,5 +55,7 @@ pub unsafe fn on_several_devices(
             .err()
             .unwrap_or(CUDA_SUCCESS)
     };
-    dispatch::submit(call.stream(first.hStream), launch_and_wait, || Work::Opaque)
+    dispatch::submit(call.stream(first.hStream), launch_and_wait, || {
+        Work::Unbounded
+    })
 }

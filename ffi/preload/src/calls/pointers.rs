@@ -4,7 +4,7 @@
 use std::ffi::c_void;
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 
 use super::required;
 use crate::blocks::TRACKER;
@@ -71,7 +71,7 @@ pub unsafe fn attribute(
 ) -> Result {
     // Triton asks this of every argument of every launch, so it takes no lock.
     let is_usual = attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER && paged::owns(address);
-    let value = if is_usual && TRACKER.allocation_at(address, &pin()).is_some() {
+    let value = if is_usual && TRACKER.allocation_at(address, &enter()).is_some() {
         Value::Wide(address)
     } else {
         let Some(memory) = paged::describe(address) else {

@@ -6,12 +6,12 @@ use cuda_sys_shim::cuda::*;
 use super::required;
 use crate::driver::{Context, Result};
 use crate::interpose::{Call, Real};
-use crate::paged::{self, Pin, ipc};
+use crate::paged::{self, Anchor, ipc};
 use crate::work::span;
 
 /// Keeps the range still until it is freed, since no call ends this kind of use.
 pub fn register(call: &Call<impl Real>, address: u64, bytes: usize) -> Result {
-    paged::pin(Pin::UntilFreed, span(address, bytes))?;
+    paged::anchor(Anchor::UntilFreed, span(address, bytes))?;
     call.forward()
 }
 
@@ -19,7 +19,7 @@ pub fn register(call: &Call<impl Real>, address: u64, bytes: usize) -> Result {
 pub fn prepare_for_other_devices(call: &Call<impl Real>, address: u64) -> Result {
     match paged::describe(address) {
         // The driver does not support the attribute on mapped memory.
-        Some(memory) => paged::pin(Pin::UntilFreed, memory.range),
+        Some(memory) => paged::anchor(Anchor::UntilFreed, memory.range),
         None => call.forward(),
     }
 }
@@ -43,18 +43,18 @@ pub unsafe fn create_texture(
             _ => return call.forward(),
         }
     };
-    // The driver wants the memory mapped before there is a texture to name the pin after.
-    let unnamed = Pin::Call(texture as usize);
-    let status = paged::pin(unnamed, range.clone()).and_then(|()| call.forward());
+    // The driver wants the memory mapped before there is a texture to name the anchor after.
+    let unnamed = Anchor::Call(texture as usize);
+    let status = paged::anchor(unnamed, range.clone()).and_then(|()| call.forward());
     // SAFETY: the driver has just written the handle.
-    let status = status.and_then(|()| paged::pin(Pin::Texture(unsafe { *texture }), range));
-    paged::unpin(unnamed);
+    let status = status.and_then(|()| paged::anchor(Anchor::Texture(unsafe { *texture }), range));
+    paged::unanchor(unnamed);
     status
 }
 
 pub fn destroy_texture(call: &Call<impl Real>, texture: CUtexObject) -> Result {
     call.forward()?;
-    paged::unpin(Pin::Texture(texture));
+    paged::unanchor(Anchor::Texture(texture));
     Ok(())
 }
 

@@ -8,7 +8,7 @@ mod pytorch;
 
 use std::ops::Range;
 
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::hints::{Evidence, Hints};
 use ulms_core::trace::Record;
 use ulms_settings::{Analysis, LogLevel};
@@ -57,7 +57,7 @@ fn tensor_created(address: u64, bytes: u64, is_hook: bool) {
     if is_heeded && (is_hook || is_unified) {
         factor::note(Evidence::Malloc);
     }
-    let guard = pin();
+    let guard = enter();
     TRACKER.create_tensor(range.clone(), &guard);
     // The paged engine has nothing to fetch for a new block, and maps it when a launch names it.
     if is_heeded && is_unified {
@@ -69,7 +69,7 @@ fn tensor_created(address: u64, bytes: u64, is_hook: bool) {
 
 #[inline]
 fn tensor_dropped(address: u64) {
-    let guard = pin();
+    let guard = enter();
     let Some(range) = TRACKER.release_tensor(address, &guard) else {
         return;
     };
@@ -91,7 +91,7 @@ fn tensor_activated(address: u64, bytes: u64) {
         if heeds(Analysis::AllHints) {
             // While the job fits, the paged engine has nothing to fetch.
             if unified::is_chosen() || GATE.seems_to_be_paging() {
-                HINTS.activate(range, &pin());
+                HINTS.activate(range, &enter());
             }
             factor::note(Evidence::Activation);
         }
@@ -103,7 +103,7 @@ fn tensor_deactivated(address: u64, bytes: u64) {
     if let Some(range) = block(address, bytes) {
         note(Record::Deactivate { address, bytes });
         if !HINTS.is_vacant() {
-            HINTS.deactivate(range, &pin());
+            HINTS.deactivate(range, &enter());
         }
     }
 }

@@ -48,9 +48,9 @@ hooks! {
         launch::kernel(call, kernel, on, parameters, null_mut());
     cuLaunchKernelEx cuLaunchKernelEx_ptsz => |call, config, kernel, parameters, extra|
         launch::kernel(call, kernel, config.as_ref().map_or(null_mut(), |config| config.hStream), parameters, extra);
-    cuLaunch cuLaunchGrid => |call, ..| launch::opaque(call, null_mut());
+    cuLaunch cuLaunchGrid => |call, ..| launch::unbounded(call, null_mut());
     cuLaunchGridAsync cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz cuFabricCpyBatchAsync
-    cuFabricCpyBatchAsync_ptsz => |call, .., on| launch::opaque(call, on);
+    cuFabricCpyBatchAsync_ptsz => |call, .., on| launch::unbounded(call, on);
     cuLaunchCooperativeKernelMultiDevice => |call, launches, count, _| launch::on_several_devices(call, launches, count);
 
     cuMemcpy cuMemcpy_ptds cuMemcpyHtoD_v2 cuMemcpyHtoD_v2_ptds cuMemcpyDtoH_v2 cuMemcpyDtoH_v2_ptds

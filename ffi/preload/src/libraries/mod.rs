@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_void};
 use std::ops::Range;
 
 use ulms_core::block_map::BlockMap;
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::hints::Evidence;
 use ulms_core::trace::Record;
 
@@ -116,11 +116,11 @@ pub fn is_only_ours(name: &CStr, caller: *const c_void) -> bool {
 impl Function {
     #[inline]
     fn target(&self, call_site: u64) -> Option<usize> {
-        if let Some(known) = self.targets.get(call_site, &pin()) {
+        if let Some(known) = self.targets.get(call_site, &enter()) {
             return Some(*known.value());
         }
         let target = self.look_up(call_site as *const c_void)?;
-        self.targets.insert(call_site..call_site, target, &pin());
+        self.targets.insert(call_site..call_site, target, &enter());
         Some(target)
     }
 
@@ -162,11 +162,11 @@ impl Function {
 fn attribute_getter_beside(target: usize) -> Option<GetAttribute> {
     static GETTERS: BlockMap<usize> = BlockMap::new();
     let key = target as u64;
-    let known = GETTERS.get(key, &pin()).map(|known| *known.value());
+    let known = GETTERS.get(key, &enter()).map(|known| *known.value());
     let getter = known.or_else(|| {
         let library = interpose::segment_at(target as *const c_void)?;
         let getter = interpose::find_in_library(library.path, GET_ATTRIBUTE) as usize;
-        GETTERS.insert(key..key, getter, &pin());
+        GETTERS.insert(key..key, getter, &enter());
         Some(getter)
     })?;
     // SAFETY: null, or the function that `cublasLt.h` declares with this signature.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::disjoint;
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 
 use super::device::{ordinal_at, owns};
 use super::pools::Pool;
@@ -108,8 +108,8 @@ impl State {
 
     /// Undoes [`State::occupy`]. While the job fits, no queued work may touch the range.
     pub fn vacate(&mut self, range: &Range<u64>) {
-        // No earlier: work that reaches memory through a texture has only the pin to keep it there.
-        self.drop_pins_in(range);
+        // No earlier: work that reaches memory through a texture has only the anchor to keep it there.
+        self.drop_anchors_in(range);
         let Some(device) =
             ordinal_at(range.start).and_then(|ordinal| self.devices.get_mut(&ordinal))
         else {
@@ -118,7 +118,7 @@ impl State {
         let mut unneeded = Vec::new();
         device.arena.vacate(range, |page| unneeded.push(page));
         for page in unneeded {
-            self.mode.unpin_from_start(page, device);
+            self.mode.unanchor_from_start(page, device);
             if device.pager.is_some() || device.backing.contains_key(&page) {
                 device.spare.insert(page);
             }
@@ -281,7 +281,7 @@ pub fn describe(address: u64) -> Option<Description> {
     } = lock().allocations.at(address)?.clone();
     Some(Description {
         reserved: TRACKER
-            .allocation_at(address, &pin())
+            .allocation_at(address, &enter())
             .unwrap_or(range.clone()),
         context: if let Owner::Context(context) = owner {
             Some(context)
@@ -301,5 +301,5 @@ pub fn describe(address: u64) -> Option<Description> {
 
 /// Whether the address is ours and the program has nothing there.
 pub fn is_vacant(address: u64) -> bool {
-    owns(address) && TRACKER.allocation_at(address, &pin()).is_none()
+    owns(address) && TRACKER.allocation_at(address, &enter()).is_none()
 }

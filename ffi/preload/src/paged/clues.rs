@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::reach::Clues;
 
-use super::reach::{INDIRECT, Operand, Place, Reach};
+use super::reach::{INDIRECT, MemoryKind, Operand, Reach};
 use super::state::State;
 use crate::blocks::{self, TRACKER};
 use crate::driver::Result;
@@ -19,13 +19,13 @@ pub fn in_bytes(bytes: &[u8], position: u64) -> Option<Clues> {
     let ours = super::device::addresses();
     let window = blocks::window();
     let addresses = ours.start.max(window.start)..ours.end.min(window.end);
-    Clues::read(bytes, position, &addresses, &TRACKER, &pin())
+    Clues::read(bytes, position, &addresses, &TRACKER, &enter())
 }
 
 impl State {
     /// Adds the blocks that the clues on record lead to.
     pub fn follow_clues(&self, work: &Work, reach: &mut Reach) {
-        let guard = &pin();
+        let guard = &enter();
         let mut found = Vec::new();
         for words in &reach.custom {
             let bases = Vec::from_iter(words.iter().map(|&(_, address)| address));
@@ -61,7 +61,7 @@ impl State {
 
     /// Replaces the clues of some of the blocks in `reach`, which are mapped and at rest.
     pub fn read_clues(&mut self, operands: &[Operand], reach: &Reach) -> Result {
-        for operand in operands.iter().filter(|it| it.place != Place::Host) {
+        for operand in operands.iter().filter(|it| it.memory != MemoryKind::Host) {
             let pointers = reach.custom.iter().flatten().map(|&(_, address)| address);
             let mut starts = Vec::from_iter(pointers.filter(|it| operand.range.contains(it)));
             starts.sort_unstable();
@@ -73,14 +73,14 @@ impl State {
             };
             let ends = starts.iter().skip(1).chain([&operand.range.end]);
             for (&start, &end) in starts.iter().zip(ends) {
-                self.read_clues_in(start..end.min(start + most), operand.place)?;
+                self.read_clues_in(start..end.min(start + most), operand.memory)?;
             }
         }
         Ok(())
     }
 
-    fn read_clues_in(&mut self, range: Range<u64>, place: Place) -> Result {
-        let parts = self.readable_parts(&Operand::new(range, place, INDIRECT))?;
+    fn read_clues_in(&mut self, range: Range<u64>, memory: MemoryKind) -> Result {
+        let parts = self.readable_parts(&Operand::new(range, memory, INDIRECT))?;
         for (context, part) in parts {
             let bytes = self.scanner_in(context)?.download(&part)?;
             let clues = in_bytes(&bytes, part.start);

@@ -22,7 +22,7 @@ pub enum Foreign {
     /// Device memory that only kernels and copies write, such as a module's variables.
     Device,
     /// Written in ways that we cannot follow. A kernel that is given it may touch anything.
-    Opaque,
+    Unbounded,
 }
 
 #[derive(Clone)]
@@ -194,7 +194,7 @@ pub fn allocate_unpaged(
     let range = state.with_room(device, bytes, |state| state.unlocked(allocate))?;
     state.add_foreign(ForeignRange {
         range,
-        kind: Foreign::Opaque,
+        kind: Foreign::Unbounded,
         context: Some(context),
         charged_to: Some(device),
     });

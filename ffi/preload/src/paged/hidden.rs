@@ -13,7 +13,7 @@ use ulms_core::tables::{Habits, Stamp, Targets};
 
 use super::device::{ordinal_at, owns};
 use super::foreign::Foreign;
-use super::reach::{Basis, Found, INDIRECT, Operand, Place, Reach};
+use super::reach::{Basis, Found, INDIRECT, MemoryKind, Operand, Reach};
 use super::scanner::Scanner;
 use super::state::State;
 use crate::driver::{Context, Result, output};
@@ -50,9 +50,9 @@ impl Distinct {
     /// False if the address leads nowhere.
     fn add(&mut self, address: u64, state: &State) -> bool {
         if !self.last.0.contains(&address) {
-            let block = match state.block_near(address, &epoch::pin()) {
+            let block = match state.block_near(address, &epoch::enter()) {
                 Found::Block(range, _) => range,
-                Found::Opaque => (state.foreign.at(address)).map_or(0..0, |it| it.range.clone()),
+                Found::Unbounded => (state.foreign.at(address)).map_or(0..0, |it| it.range.clone()),
                 Found::Nothing => return false,
             };
             let index = *self.blocks.entry(block.start).or_insert(self.ranges.len());
@@ -75,7 +75,7 @@ struct Findings {
 impl Findings {
     fn add(&mut self, place: u64, address: u64, state: &State) {
         if !self.holder.contains(&place) {
-            let Found::Block(holder, _) = state.block_at(place, &epoch::pin()) else {
+            let Found::Block(holder, _) = state.block_at(place, &epoch::enter()) else {
                 return;
             };
             self.holder = holder;
@@ -149,7 +149,7 @@ impl State {
     /// Records what a source holds, if it is not memory whose tables are on record.
     fn note_upload(&mut self, from: &Range<u64>, transfer: &Transfer) {
         let is_readable = match self.foreign.at(from.start).map(|foreign| foreign.kind) {
-            Some(Foreign::Opaque) => false,
+            Some(Foreign::Unbounded) => false,
             Some(Foreign::Host) => !has_late_host_writes(),
             Some(Foreign::Device) => return,
             None if from.is_empty() || owns(from.start) => return,
@@ -184,7 +184,7 @@ impl State {
         };
         if reach.is_custom() {
             // It may begin to write addresses at any launch.
-            let live = given().filter(|it| it.place != Place::Paged { is_dropped: true });
+            let live = given().filter(|it| it.memory != MemoryKind::Paged { is_dropped: true });
             (self.tables).suspect(&Vec::from_iter(live.map(|it| it.range.clone())));
         }
         for holder in given().filter(|operand| habits.writes_addresses(operand.position, has_table))
@@ -202,7 +202,7 @@ impl State {
                 .tables
                 .overlapping(&holder.range)
                 .flat_map(|(_, targets)| targets.ranges());
-            let guard = &epoch::pin();
+            let guard = &epoch::enter();
             let block = |target: &Range<u64>| {
                 if let Found::Block(range, _) = state.block_near(target.start, guard) {
                     Some(range)
@@ -288,21 +288,21 @@ impl State {
     /// Nothing was recorded while the job fitted, so the pages of that time are all read.
     pub fn find_first_tables(
         &mut self,
-        pinned: &BTreeSet<u64>,
+        anchored: &BTreeSet<u64>,
         are_others_written: bool,
     ) -> Result {
         let (mut mapped, mut unknown): (Vec<Operand>, _) = (Vec::new(), Vec::new());
         for device in self.devices.values() {
             for page in device.arena.occupied_pages() {
                 let range = page..page + device.page_bytes;
-                if !pinned.contains(&page) {
+                if !anchored.contains(&page) {
                     unknown.extend(are_others_written.then_some(range));
                 } else if let Some(last) = mapped.last_mut().filter(|last| last.range.end == page) {
                     last.range.end = range.end;
                 } else {
                     mapped.push(Operand::new(
                         range,
-                        Place::Paged { is_dropped: false },
+                        MemoryKind::Paged { is_dropped: false },
                         INDIRECT,
                     ));
                 }
@@ -329,7 +329,7 @@ impl State {
             let context = (foreign.context).map_or_else(|| self.context_at(part.start), Ok)?;
             parts.push((context, part));
         }
-        if matches!(operand.place, Place::Paged { .. }) {
+        if matches!(operand.memory, MemoryKind::Paged { .. }) {
             let context = self.context_at(operand.range.start)?;
             let allocated = self.allocations.within(&operand.range);
             parts.extend(allocated.into_iter().map(|part| (context, part)));

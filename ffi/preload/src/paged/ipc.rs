@@ -19,9 +19,9 @@ use rustix::net::{
 };
 
 use super::allocations::Description;
+use super::anchors::Anchor;
 use super::foreign::Foreign;
 use super::moves::Mapped;
-use super::pins::Pin;
 use super::state::lock;
 use super::stock::{self, Memory};
 use crate::driver::{self, Context, RelaxedCapture, Result, output};
@@ -76,7 +76,7 @@ pub fn export(memory: &Description) -> Result<CUipcMemHandle> {
         log!(Error, "cannot open a socket for sharing memory: {error}");
         CUDA_ERROR_OPERATING_SYSTEM
     })?;
-    super::pin(Pin::UntilFreed, memory.range.clone())?;
+    super::anchor(Anchor::UntilFreed, memory.range.clone())?;
     let Range { start, end } = memory.range;
     let page_bytes = lock().device(memory.device)?.page_bytes;
     let export = Export {
@@ -146,7 +146,7 @@ fn answer(mut client: UnixStream) -> io::Result<()> {
     client.read_exact(request.as_flattened_mut())?;
     let [id, start] = request.map(u64::from_le_bytes);
     let memory = super::describe(start)
-        .filter(|memory| memory.id == id && lock().pins.has(Pin::UntilFreed, &memory.range));
+        .filter(|memory| memory.id == id && lock().anchors.has(Anchor::UntilFreed, &memory.range));
     let memory = memory.ok_or(io::ErrorKind::NotFound)?;
     let pages = lock()
         .device(memory.device)

@@ -211,7 +211,7 @@ pub(super) fn note_real(range: &Range<u64>, real: Memory) {
     // Whether we may read it depends on the access that the program grants.
     lock().add_foreign(ForeignRange {
         range: range.clone(),
-        kind: Foreign::Opaque,
+        kind: Foreign::Unbounded,
         context: None,
         charged_to,
     });

@@ -9,6 +9,7 @@
 //! Locks are taken in this order: [`mappings`], the worker, the state.
 
 mod allocations;
+mod anchors;
 mod clues;
 mod contexts;
 mod device;
@@ -23,7 +24,6 @@ mod mover;
 mod moves;
 mod operation;
 mod packing;
-mod pins;
 mod pools;
 mod reach;
 mod relocation;
@@ -33,6 +33,7 @@ mod stock;
 mod worker;
 
 pub use allocations::{Description, allocate, describe, free, free_bytes, is_vacant};
+pub use anchors::{Anchor, anchor, anchor_for_graph, hold_for_graph, unanchor};
 pub use contexts::{around_end_of, is_open_to, open_to_context, open_to_devices, serves};
 pub use device::owns;
 pub use faults::explain;
@@ -41,7 +42,6 @@ pub use foreign::{Foreign, add_foreign, allocate_unpaged, remove_foreign, with_r
 pub use hidden::expect_late_host_writes;
 pub use mode::{block_created, block_dropped, has_paged, trim};
 pub use operation::{run, while_mapped};
-pub use pins::{Pin, hold_for_graph, pin, pin_for_graph, unpin};
 pub use pools::{
     Pool, allocate_in_order, forget_pool, free_in_order, pool_usage, reset_pool_peak,
     set_pool_caching,

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::gate::Pass;
 use ulms_core::paging::Pager;
 use ulms_core::tables::Tables;
@@ -26,7 +26,7 @@ const START_PATIENCE: Duration = Duration::from_secs(5);
 const QUIET_WHEN_FITTING: u64 = 256;
 /// The same if only the live data fits. It is longer than the quiet part of a training step, since
 /// leaving forgets what the pager has learned; and it grows each time that paging begins again.
-const QUIET_WHEN_HOLLOW: u64 = 8192;
+const QUIET_WITH_GAPS: u64 = 8192;
 /// Freed memory goes back to the driver after this long with no other free.
 const TIDY_DELAY: Duration = Duration::from_millis(200);
 
@@ -34,7 +34,7 @@ const TIDY_DELAY: Duration = Duration::from_millis(200);
 static HAS_PAGED: AtomicBool = AtomicBool::new(false);
 /// Paging has ended with some dead pages left unmapped. Set before the gate leaves paging mode and
 /// read after asking the gate, so the gate orders it.
-static IS_HOLLOW: AtomicBool = AtomicBool::new(false);
+static HAS_GAPS: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 pub struct Mode {
@@ -57,7 +57,7 @@ enum Phase {
 
 #[derive(Default)]
 struct Start {
-    pinned: BTreeSet<u64>,
+    anchored: BTreeSet<u64>,
     /// Events behind that work.
     barrier: Option<Vec<(Context, Event)>>,
     deadline: Option<Instant>,
@@ -90,12 +90,12 @@ impl Mode {
         }
     }
 
-    /// The start's pin on a page goes when its last allocation does.
-    pub fn unpin_from_start(&mut self, page: u64, device: &mut Device) {
+    /// The start's anchor on a page goes when its last allocation does.
+    pub fn unanchor_from_start(&mut self, page: u64, device: &mut Device) {
         if let (Phase::Starting(start), Some(pager)) = (&mut self.phase, &mut device.pager)
-            && start.pinned.remove(&page)
+            && start.anchored.remove(&page)
         {
-            pager.unpin(page..page + device.page_bytes);
+            pager.unanchor(page..page + device.page_bytes);
         }
     }
 }
@@ -133,7 +133,7 @@ impl State {
 
     fn begin_paging(&mut self) {
         GATE.begin_paging();
-        IS_HOLLOW.store(false, Relaxed);
+        HAS_GAPS.store(false, Relaxed);
         let mut start = Start::default();
         for device in self.devices.values_mut() {
             device.strip_spares();
@@ -146,14 +146,14 @@ impl State {
                 let is_resident = device.backing.contains_key(&page);
                 pager.add_page(page, is_resident);
                 if is_resident {
-                    pager.pin(page..page + device.page_bytes);
-                    start.pinned.insert(page);
+                    pager.anchor(page..page + device.page_bytes);
+                    start.anchored.insert(page);
                 }
             }
             device.pager = Some(pager);
             device.announce_capacity();
         }
-        self.apply_pins();
+        self.apply_anchors();
         self.mode.phase = Phase::Starting(start);
         self.mode.times_begun += 1;
         self.mode.note_move();
@@ -193,7 +193,7 @@ impl State {
         self.mode.quiet_operations += 1;
         let quiet = self.mode.quiet_operations;
         if quiet.is_multiple_of(QUIET_WHEN_FITTING) {
-            let long = QUIET_WHEN_HOLLOW << (2 * self.mode.times_begun.saturating_sub(1)).min(8);
+            let long = QUIET_WITH_GAPS << (2 * self.mode.times_begun.saturating_sub(1)).min(8);
             if self.does_everything_fit() || quiet.is_multiple_of(long) {
                 self.end_paging(Some(pass));
             }
@@ -234,13 +234,13 @@ impl State {
                 .get(&page)
                 .is_some_and(|backing| backing.frame.is_some())
         };
-        let is_hollow = |device: &Device| {
+        let has_gaps = |device: &Device| {
             !device
                 .arena
                 .occupied_pages()
                 .all(|page| has_frame(device, page))
         };
-        IS_HOLLOW.store(self.devices.values().any(is_hollow), Relaxed);
+        HAS_GAPS.store(self.devices.values().any(has_gaps), Relaxed);
         if !GATE.end_paging(pass) {
             return;
         }
@@ -291,7 +291,7 @@ impl State {
     pub fn report_dropped(&mut self, range: &Range<u64>) {
         for part in self.allocations.within(range) {
             if let Some(pager) = self.pager_at(part.start) {
-                TRACKER.for_each_dropped(part, &pin(), |dropped| pager.block_dropped(dropped));
+                TRACKER.for_each_dropped(part, &enter(), |dropped| pager.block_dropped(dropped));
             }
         }
     }
@@ -301,20 +301,20 @@ impl State {
         if let Some(ordinal) =
             super::device::ordinal_at(range.start).filter(|_| self.mode.is_fitting())
         {
-            let mut hollow = Vec::new();
+            let mut gaps = Vec::new();
             for part in self.allocations.within(range) {
                 let device = self.device(ordinal)?;
-                hollow.extend(
+                gaps.extend(
                     device
                         .arena
                         .pages_of(&part)
                         .filter(|page| !device.backing.contains_key(page)),
                 );
             }
-            hollow.dedup();
-            if !hollow.is_empty() {
+            gaps.dedup();
+            if !gaps.is_empty() {
                 // With no pager the pages cannot be left unmapped, whatever went wrong.
-                self.provide(ordinal, &hollow)
+                self.provide(ordinal, &gaps)
                     .inspect_err(|_| self.begin_paging())?;
             }
         }
@@ -367,22 +367,22 @@ impl Locked {
         let Phase::Starting(start) = &mut self.mode.phase else {
             return true;
         };
-        let (pinned, ran_blind) = (
-            start.pinned.clone(),
+        let (anchored, ran_blind) = (
+            start.anchored.clone(),
             std::mem::replace(&mut start.ran_blind, true),
         );
-        if !is_quiet || self.find_first_tables(&pinned, ran_blind).is_err() {
+        if !is_quiet || self.find_first_tables(&anchored, ran_blind).is_err() {
             return false;
         }
         self.report_dropped(&(0..u64::MAX));
-        for page in pinned {
+        for page in anchored {
             if let Ok(Device {
                 pager: Some(pager),
                 page_bytes,
                 ..
             }) = self.device_at(page)
             {
-                pager.unpin(page..page + *page_bytes);
+                pager.unanchor(page..page + *page_bytes);
             }
         }
         self.load_packers();
@@ -395,7 +395,7 @@ impl Locked {
 /// The framework has made a tensor.
 #[inline]
 pub fn block_created(range: Range<u64>) {
-    if owns(range.start) && (GATE.is_paging_after_report() || IS_HOLLOW.load(Relaxed)) {
+    if owns(range.start) && (GATE.is_paging_after_report() || HAS_GAPS.load(Relaxed)) {
         let mut state = lock();
         state.tables.clear(&range);
         match state.pager_at(range.start) {

@@ -11,7 +11,7 @@ use ulms_core::tables::{Habits, Targets};
 
 use super::device::{Device, ordinal_at};
 use super::fences::{Claim, Lane};
-use super::reach::{FIRST_ARGUMENT, Operand, Place, Reach};
+use super::reach::{FIRST_ARGUMENT, MemoryKind, Operand, Reach};
 use super::state::{Locked, State, lock};
 use super::worker;
 use crate::driver::{Context, RelaxedCapture, Result, Stream};
@@ -73,7 +73,7 @@ fn habits_of(work: &Work) -> Option<&Mutex<Habits>> {
     match work {
         Work::Launch(launch) => Some(&launch.kernel.habits),
         Work::Graph(graph) => Some(&graph.habits),
-        Work::Transfers(_) | Work::Opaque => None,
+        Work::Transfers(_) | Work::Unbounded => None,
     }
 }
 
@@ -87,12 +87,12 @@ impl Locked {
         let habits = habits.filter(|_| !cfg!(feature = "unprotected"));
         let mut reach = Reach::default();
         self.settle_reach(work, lane.context, &mut reach);
-        let care = match habits.filter(|_| !reach.is_anywhere) {
+        let care = match habits.filter(|_| !reach.is_unbounded) {
             Some(habits) => self.apply_habits(habits, work, lane.context, &mut reach),
             None => Care::None,
         };
-        let access = if reach.is_anywhere {
-            Access::Anywhere
+        let access = if reach.is_unbounded {
+            Access::Unbounded
         } else {
             Access::Listed
         };
@@ -107,13 +107,13 @@ impl Locked {
             transfers
                 .iter()
                 .for_each(|transfer| self.note_transfer(transfer));
-        } else if reach.is_anywhere || reach.has_table {
+        } else if reach.is_unbounded || reach.has_table {
             counters().hidden_pointer_launches.fetch_add(1, Relaxed);
             log!(Debug, "{} {}", work.name(), reach);
         }
         match habits {
             // It is not waited for: such a kernel, like NCCL's, often waits for the next launch itself.
-            _ if reach.is_anywhere => reach
+            _ if reach.is_unbounded => reach
                 .operands
                 .iter()
                 .for_each(|operand| self.tables.add(operand.range.clone(), Targets::Unknown)),
@@ -136,7 +136,7 @@ impl Locked {
             lane,
             &claims,
             work.kernels(),
-            (!reach.is_anywhere).then_some(bytes),
+            (!reach.is_unbounded).then_some(bytes),
         );
         Ok(())
     }
@@ -165,7 +165,7 @@ impl Locked {
             let is_missed = operand.position >= FIRST_ARGUMENT
                 && known.misses_table(operand.position, operand.is_table);
             (is_watched || is_missed || with_clues.contains(&operand.position))
-                && operand.place != Place::Host
+                && operand.memory != MemoryKind::Host
         };
         let suspects: Vec<_> = reach.live().filter(is_suspect).cloned().collect();
         drop(known);
@@ -180,11 +180,11 @@ impl Locked {
         // Only the heads of these have been read.
         let tables = Vec::from_iter(reach.operands.iter().filter(is_news).cloned());
         drop(known);
-        if !tables.is_empty() && !reach.is_anywhere {
+        if !tables.is_empty() && !reach.is_unbounded {
             self.read_again(&tables, work, context, reach);
         }
         let mut known = runtime::lock(habits);
-        if is_watched && reach.is_anywhere {
+        if is_watched && reach.is_unbounded {
             known.assume_the_worst();
         }
         reach
@@ -197,17 +197,17 @@ impl Locked {
     fn read_again(&mut self, blocks: &[Operand], work: &Work, context: Context, reach: &mut Reach) {
         let is_read = self.read_when_finished(blocks, reach).is_ok();
         self.settle_reach(work, context, reach);
-        reach.is_anywhere |= !is_read;
+        reach.is_unbounded |= !is_read;
     }
 
     /// Finds the reach of `work`, reading every table on the way.
     fn settle_reach(&mut self, work: &Work, context: Context, reach: &mut Reach) {
         let are_tables_known = self.finish_starting();
         self.find_reach(work, context, reach);
-        reach.is_anywhere |= !are_tables_known && !matches!(work, Work::Transfers(_));
+        reach.is_unbounded |= !are_tables_known && !matches!(work, Work::Transfers(_));
         for _ in 0..MOST_READING_ROUNDS {
             if reach.unread.is_empty()
-                || reach.is_anywhere
+                || reach.is_unbounded
                 || self.read_when_finished(&reach.unread, reach).is_err()
             {
                 break;
@@ -220,7 +220,7 @@ impl Locked {
             );
             self.find_reach(work, context, reach);
         }
-        reach.is_anywhere |= !reach.unread.is_empty();
+        reach.is_unbounded |= !reach.unread.is_empty();
     }
 
     fn read_when_finished(&mut self, tables: &[Operand], reach: &Reach) -> Result {
@@ -286,7 +286,7 @@ impl Locked {
             self.add_touches(ordinal, operands, &mut touches);
             let is_touched = |device: &&mut Device| {
                 !touches.is_empty()
-                    || access == Access::Anywhere
+                    || access == Access::Unbounded
                     || (device.access.iter()).any(|it| Some(it.location.id) == runs_on)
             };
             let Some(Device {
@@ -321,13 +321,13 @@ impl Locked {
         operands: &[Operand],
         touches: &mut SmallList<Touch, 16>,
     ) {
-        for Operand { range, place, .. } in operands
+        for Operand { range, memory, .. } in operands
             .iter()
             .filter(|operand| ordinal_at(operand.range.start) == Some(ordinal))
         {
-            let Place::Paged {
+            let MemoryKind::Paged {
                 is_dropped: dropped,
-            } = *place
+            } = *memory
             else {
                 continue;
             };

@@ -101,7 +101,7 @@ impl State {
                 placed.end - placed.start == length
                     && *freed_on == Some(lane)
                     && ordinal_at(placed.start) == Some(ordinal)
-                    && self.pins.within(placed).next().is_none()
+                    && self.anchors.within(placed).next().is_none()
             },
         )?;
         let pending = self.pools.pending.remove(index)?;

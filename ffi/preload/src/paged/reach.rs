@@ -35,8 +35,9 @@ const MOST_HOST_BYTES_TO_READ: u64 = 64 << 20;
 const BUDGETS_PER_SUSPECTED_BYTE: u64 = 16;
 const MOST_OPERANDS_WITH_SUSPECTS: usize = 64;
 
+/// What an operand lies in. `Host` and `Device` are foreign memory, which is never paged.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
+pub enum MemoryKind {
     Paged { is_dropped: bool },
     Host,
     Device,
@@ -45,7 +46,7 @@ pub enum Place {
 #[derive(Clone)]
 pub struct Operand {
     pub range: Range<u64>,
-    pub place: Place,
+    pub memory: MemoryKind,
     pub position: Position,
     pub is_table: bool,
     pub basis: Basis,
@@ -69,7 +70,7 @@ pub struct Reach {
     /// Some operand is a table.
     pub has_table: bool,
     /// It may touch more than `operands`.
-    pub is_anywhere: bool,
+    pub is_unbounded: bool,
     /// For each custom kernel in the work, its pointers and their positions.
     pub custom: Vec<Vec<(Position, u64)>>,
     /// The positions whose clues have led to a block.
@@ -78,10 +79,10 @@ pub struct Reach {
 }
 
 impl Operand {
-    pub fn new(range: Range<u64>, place: Place, position: Position) -> Self {
+    pub fn new(range: Range<u64>, memory: MemoryKind, position: Position) -> Self {
         Self {
             range,
-            place,
+            memory,
             position,
             is_table: false,
             basis: Basis::Seen,
@@ -91,8 +92,8 @@ impl Operand {
 
 /// What an address leads to.
 pub enum Found {
-    Block(Range<u64>, Place),
-    Opaque,
+    Block(Range<u64>, MemoryKind),
+    Unbounded,
     Nothing,
 }
 
@@ -101,7 +102,7 @@ impl Reach {
     pub fn live(&self) -> impl Iterator<Item = &Operand> + Clone {
         self.operands
             .iter()
-            .filter(|operand| operand.place != Place::Paged { is_dropped: true })
+            .filter(|operand| operand.memory != MemoryKind::Paged { is_dropped: true })
     }
 
     /// A kernel's operands, and then the blocks that the framework has activated for it, if any.
@@ -113,7 +114,7 @@ impl Reach {
         let length = |range: &Range<u64>| range.end - range.start;
         let named: u64 = self.operands.iter().map(|it| length(&it.range)).sum();
         let mut room = (counters().budget_bytes.load(Relaxed) / 2).saturating_sub(named);
-        let (mut operands, guard) = (self.operands.to_vec(), &epoch::pin());
+        let (mut operands, guard) = (self.operands.to_vec(), &epoch::enter());
         HINTS.take(
             |_| true,
             guard,
@@ -130,7 +131,7 @@ impl Reach {
                     room = left;
                     operands.push(Operand::new(
                         range,
-                        Place::Paged { is_dropped: false },
+                        MemoryKind::Paged { is_dropped: false },
                         IMPLIED,
                     ));
                 }
@@ -141,18 +142,18 @@ impl Reach {
 
     /// A copy moves addresses without following them.
     pub fn add_transfers(&mut self, transfers: &[Transfer]) {
-        let guard = &epoch::pin();
+        let guard = &epoch::enter();
         for range in transfers.iter().flat_map(Transfer::ranges) {
             // The driver refuses a copy that runs past its allocation, and absurd ones must cost nothing.
             if let Some(block) = TRACKER
                 .resolve(range.start, guard)
                 .filter(|_| owns(range.start))
             {
-                let place = Place::Paged {
+                let memory = MemoryKind::Paged {
                     is_dropped: block.kind == Kind::Dropped,
                 };
                 let end = range.end.min(block.allocation.end);
-                self.add(Found::Block(range.start..end, place), IMPLIED);
+                self.add(Found::Block(range.start..end, memory), IMPLIED);
             }
         }
     }
@@ -164,8 +165,10 @@ impl Reach {
     #[inline]
     pub fn add(&mut self, found: Found, position: Position) {
         match found {
-            Found::Block(range, place) => self.operands.push(Operand::new(range, place, position)),
-            Found::Opaque => self.is_anywhere = true,
+            Found::Block(range, memory) => {
+                self.operands.push(Operand::new(range, memory, position))
+            }
+            Found::Unbounded => self.is_unbounded = true,
             Found::Nothing => {}
         }
     }
@@ -183,14 +186,14 @@ impl Reach {
 
 impl fmt::Display for Reach {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_anywhere {
+        if self.is_unbounded {
             return write!(formatter, "may reach anything");
         }
         write!(formatter, "reaches")?;
         self.operands.iter().try_for_each(
             |Operand {
                  range,
-                 place,
+                 memory,
                  position,
                  is_table,
                  ..
@@ -198,7 +201,10 @@ impl fmt::Display for Reach {
                 let notes = [
                     (*position == INDIRECT, ",indirect"),
                     (*is_table, ",table"),
-                    (*place == Place::Paged { is_dropped: true }, ",dropped"),
+                    (
+                        *memory == MemoryKind::Paged { is_dropped: true },
+                        ",dropped",
+                    ),
                 ];
                 write!(formatter, " {:x}+{}", range.start, range.end - range.start)?;
                 notes
@@ -221,16 +227,16 @@ impl State {
         };
         match foreign {
             Some(ForeignRange {
-                kind: Foreign::Opaque,
+                kind: Foreign::Unbounded,
                 ..
-            }) => Found::Opaque,
+            }) => Found::Unbounded,
             // A tensor in a reservation may lie partly in memory that no longer pages.
             _ if is_ours => TRACKER
                 .resolve(address, guard)
                 .map_or(Found::Nothing, |block| {
                     Found::Block(
                         block.range,
-                        Place::Paged {
+                        MemoryKind::Paged {
                             is_dropped: block.kind == Kind::Dropped,
                         },
                     )
@@ -239,8 +245,8 @@ impl State {
                 kind: Foreign::Host,
                 range,
                 ..
-            }) => Found::Block(range.clone(), Place::Host),
-            Some(ForeignRange { range, .. }) => Found::Block(range.clone(), Place::Device),
+            }) => Found::Block(range.clone(), MemoryKind::Host),
+            Some(ForeignRange { range, .. }) => Found::Block(range.clone(), MemoryKind::Device),
             None => Found::Nothing,
         }
     }
@@ -264,21 +270,22 @@ impl State {
         reach.unread.clear();
         reach.custom.clear();
         reach.with_clues.clear();
-        (reach.has_table, reach.is_anywhere, reach.suspected_bytes) = (false, false, 0);
+        (reach.has_table, reach.is_unbounded, reach.suspected_bytes) = (false, false, 0);
         match work {
             Work::Transfers(transfers) => return reach.add_transfers(transfers),
-            Work::Opaque => reach.is_anywhere = true,
+            Work::Unbounded => reach.is_unbounded = true,
             Work::Launch(launch) => self.add_launch(launch, context, reach),
             Work::Graph(graph) => self.add_graph(graph, context, reach),
         }
         if reach.is_custom() {
             self.follow_clues(work, reach);
         }
-        reach.is_anywhere |= work.kernels().iter().any(|kernel| kernel.is_doubted());
-        let may_be_table =
-            |operand: &Operand| operand.place == Place::Host || self.tables.any_in(&operand.range);
+        reach.is_unbounded |= work.kernels().iter().any(|kernel| kernel.is_doubted());
+        let may_be_table = |operand: &Operand| {
+            operand.memory == MemoryKind::Host || self.tables.any_in(&operand.range)
+        };
         if cfg!(feature = "unprotected") {
-            reach.is_anywhere = false;
+            reach.is_unbounded = false;
         } else if reach.is_custom() || reach.operands.iter().any(may_be_table) {
             self.follow_tables(reach);
             reach.has_table = reach.operands.iter().any(|operand| operand.is_table);
@@ -286,7 +293,7 @@ impl State {
     }
 
     fn add_launch(&mut self, launch: &Launch, context: Context, reach: &mut Reach) {
-        let guard = epoch::pin();
+        let guard = epoch::enter();
         for word in launch.words.iter() {
             reach.add(
                 self.block_near(word.address, &guard),
@@ -313,18 +320,18 @@ impl State {
     fn add_custom(&self, words: Vec<(Position, u64)>, pointers: &[u64], reach: &mut Reach) {
         // Such memory is the device's heap, a graphics API's or the host's, and may hold tables.
         let is_unknown = |&pointer: &u64| !owns(pointer) && self.foreign.at(pointer).is_none();
-        reach.is_anywhere |= pointers.iter().any(is_unknown);
+        reach.is_unbounded |= pointers.iter().any(is_unknown);
         reach.custom.push(words);
     }
 
     /// The tensors of the time of capture are long gone, so a graph reaches whole allocations.
     fn add_graph(&mut self, graph: &Graph, context: Context, reach: &mut Reach) {
-        let guard = epoch::pin();
+        let guard = epoch::enter();
         for address in graph.nodes.all_addresses() {
             let found = match self.block_near(address, &guard) {
-                Found::Block(range, Place::Paged { .. }) => Found::Block(
+                Found::Block(range, MemoryKind::Paged { .. }) => Found::Block(
                     TRACKER.allocation_at(range.start, &guard).unwrap_or(range),
-                    Place::Paged { is_dropped: false },
+                    MemoryKind::Paged { is_dropped: false },
                 ),
                 other => other,
             };
@@ -338,7 +345,7 @@ impl State {
         let is_unseen =
             |range: &Range<u64>| matches!(self.block_at(range.start, &guard), Found::Nothing);
         let mut sources = graph.nodes.transfers.iter().filter_map(Transfer::source);
-        reach.is_anywhere |= graph.nodes.is_opaque || sources.any(is_unseen);
+        reach.is_unbounded |= graph.nodes.is_unbounded || sources.any(is_unseen);
         drop(guard);
         graph
             .nodes
@@ -354,7 +361,7 @@ impl State {
             return;
         }
         let Some(variables) = module.and_then(|module| module.variables(context)) else {
-            reach.is_anywhere = true;
+            reach.is_unbounded = true;
             return;
         };
         for range in variables.iter() {
@@ -364,7 +371,7 @@ impl State {
                 context: Some(context),
                 charged_to: None,
             });
-            reach.add(Found::Block(range.clone(), Place::Device), IMPLIED);
+            reach.add(Found::Block(range.clone(), MemoryKind::Device), IMPLIED);
         }
     }
 
@@ -387,13 +394,13 @@ impl State {
                 for (target, basis) in targets {
                     let has_neighbours = reach.is_custom() && basis == Basis::Seen;
                     self.for_each_block_in(&target, has_neighbours, |found| match found {
-                        Found::Block(range, place) if seen.insert(range.clone()) => {
+                        Found::Block(range, memory) if seen.insert(range.clone()) => {
                             reach.operands.push(Operand {
                                 basis,
-                                ..Operand::new(range, place, INDIRECT)
+                                ..Operand::new(range, memory, INDIRECT)
                             });
                         }
-                        Found::Opaque => reach.is_anywhere = true,
+                        Found::Unbounded => reach.is_unbounded = true,
                         _ => {}
                     });
                 }
@@ -421,7 +428,7 @@ impl State {
             };
             targets.extend(held.ranges().iter().map(|target| (target.clone(), basis)));
         }
-        if operand.place == Place::Host {
+        if operand.memory == MemoryKind::Host {
             if reach.is_custom() {
                 // It may wait for the host, which then fills this memory or any other.
                 super::hidden::expect_late_host_writes();
@@ -432,7 +439,7 @@ impl State {
                 let found = unsafe { self.targets_in_host(&operand.range, operand.range.start) };
                 targets.extend(found.into_iter().map(|target| (target, Basis::Seen)));
             } else {
-                reach.is_anywhere = true;
+                reach.is_unbounded = true;
             }
         }
         targets
@@ -471,7 +478,7 @@ impl State {
         has_neighbours: bool,
         mut visit: impl FnMut(Found),
     ) {
-        let guard = &epoch::pin();
+        let guard = &epoch::enter();
         for edge in [target.start, target.end - 1] {
             visit(self.block_near(edge, guard));
             if has_neighbours {

@@ -11,11 +11,11 @@ use ulms_core::paging::Pager;
 use ulms_core::tables::Tables;
 
 use super::allocations::Allocations;
+use super::anchors::Anchors;
 use super::device::{self, Device};
 use super::fences::Fences;
 use super::foreign::ForeignRanges;
 use super::mode::Mode;
-use super::pins::Pins;
 use super::pools::Pools;
 use super::scanner::Scanner;
 use super::worker;
@@ -46,9 +46,9 @@ pub struct State {
     pub contexts: Vec<(Context, CUdevice)>,
     pub allocations: Allocations,
     pub pools: Pools,
-    pub pins: Pins,
+    pub anchors: Anchors,
     /// The allocations in which nothing dies.
-    pub holds: Pins,
+    pub holds: Anchors,
     pub foreign: ForeignRanges,
     pub mode: Mode,
     /// Kept only while paging.

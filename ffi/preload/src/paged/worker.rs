@@ -180,7 +180,7 @@ impl Worker {
         state.wake_waiters();
         self.has_news = false;
         if !self.mover.has_work() {
-            state.study();
+            state.update_forecast();
         }
         pause
     }
@@ -287,15 +287,15 @@ impl Worker {
 
 impl Locked {
     /// Brings a forecast that has fallen behind up to date, while launches go on.
-    fn study(&mut self) {
+    fn update_forecast(&mut self) {
         let lent = self
             .devices
             .iter_mut()
-            .find_map(|(&ordinal, device)| Some((ordinal, device.pager.as_mut()?.lend_study()?)));
-        if let Some((ordinal, mut study)) = lent {
-            self.unlocked(|| study.run());
+            .find_map(|(&ordinal, device)| Some((ordinal, device.pager.as_mut()?.lend_learner()?)));
+        if let Some((ordinal, mut learner)) = lent {
+            self.unlocked(|| learner.catch_up());
             if let Some(pager) = self.pager(ordinal) {
-                pager.return_study(study);
+                pager.return_learner(learner);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 
 use super::{State, is_chosen, lock};
 use crate::blocks::{self, TRACKER};
@@ -35,7 +35,7 @@ pub struct Allocations {
 impl Allocations {
     /// Whether `address` is in an allocation of a device other than `ordinal`.
     pub fn is_elsewhere(&self, address: u64, ordinal: CUdevice) -> bool {
-        (TRACKER.allocation_at(address, &pin()))
+        (TRACKER.allocation_at(address, &enter()))
             .and_then(|range| self.by_start.get(&range.start))
             .is_some_and(|allocation| allocation.ordinal != ordinal)
     }

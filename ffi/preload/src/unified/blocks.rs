@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ulms_core::epoch::{Guard, pin};
+use ulms_core::epoch::{Guard, enter};
 use ulms_core::hints::Reason;
 use ulms_core::prefetch::Operation;
 use ulms_core::tracker::Kind;
@@ -24,7 +24,7 @@ pub struct Blocks {
 impl Blocks {
     /// Queued blocks that are `elsewhere` stay queued, for the next kernel on their own device.
     pub fn of(work: &Work, is_elsewhere: impl Fn(&Range<u64>) -> bool) -> Self {
-        let (mut blocks, guard) = (Self::default(), &pin());
+        let (mut blocks, guard) = (Self::default(), &enter());
         match work {
             Work::Launch(launch) => {
                 log!(Debug, "kernel {}", launch.kernel.name);
@@ -42,7 +42,7 @@ impl Blocks {
                 blocks.wanted.clone_from(&blocks.used);
                 return blocks;
             }
-            Work::Opaque => {}
+            Work::Unbounded => {}
         }
         let mut seen = rustc_hash::FxHashSet::default();
         blocks.used.retain(|block| seen.insert(block.clone()));

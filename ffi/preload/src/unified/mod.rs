@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
-use ulms_core::epoch::pin;
+use ulms_core::epoch::enter;
 use ulms_core::prefetch::{Moves, Operation};
 use ulms_settings::{Analysis, Engine};
 
@@ -190,7 +190,7 @@ impl State {
             horizon.is_some_and(|horizon| {
                 is_allowed
                     && last_use <= horizon
-                    && TRACKER.is_dead_since(piece.clone(), horizon, &pin())
+                    && TRACKER.is_dead_since(piece.clone(), horizon, &enter())
             })
         }
     }
