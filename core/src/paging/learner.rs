@@ -1,6 +1,5 @@
 //! Bringing the forecast up to date, which the engine can do without holding up any launch.
 
-use super::Pager;
 use crate::forecast::{Forecast, Journal};
 
 /// Fewer journal entries are not worth letting go of the pager for.
@@ -20,29 +19,12 @@ impl Learner {
     pub fn catch_up(&mut self) {
         self.forecast.catch_up(&mut self.journal);
     }
-}
 
-impl Pager {
-    /// Lends the forecast out, if it has enough to learn. The caller lets it catch up, and gives it
-    /// back before it asks for another move. Borrowing is optional.
-    pub fn lend_learner(&mut self) -> Option<Learner> {
-        let is_due = self.learner.journal.entries() >= WORTH_LENDING && !self.is_learner_lent;
-        self.is_learner_lent |= is_due;
-        is_due.then(|| core::mem::take(&mut self.learner))
+    pub(super) fn is_worth_lending(&self) -> bool {
+        self.journal.entries() >= WORTH_LENDING
     }
 
-    /// Takes back what [`Pager::lend_learner`] gave. Another pager's is dropped.
-    pub fn return_learner(&mut self, mut learner: Learner) {
-        if core::mem::take(&mut self.is_learner_lent) {
-            learner.journal.append(&mut self.learner.journal);
-            self.learner = learner;
-        }
-    }
-
-    pub(super) fn journal(&mut self) -> &mut Journal {
-        if self.learner.journal.entries() >= MOST_UNLEARNED && !self.is_learner_lent {
-            self.learner.catch_up();
-        }
-        &mut self.learner.journal
+    pub(super) fn is_far_behind(&self) -> bool {
+        self.journal.entries() >= MOST_UNLEARNED
     }
 }

@@ -23,15 +23,16 @@ mod moves;
 mod pager;
 mod pages;
 mod plan;
+mod planning;
 mod sectors;
+mod service;
 mod tickets;
 
 use core::ops::Range;
 
 pub use batch::Batch;
 pub use learner::Learner;
-pub use moves::COPIES_IN_FLIGHT;
-pub use pager::Pager;
+pub use pager::{COPIES_IN_FLIGHT, Pager};
 pub use sectors::Sectors;
 pub use tickets::Ticket;
 

@@ -1,62 +1,10 @@
 //! Choosing the next move: first what the oldest waiting ticket needs, then what the plan advises.
 
-use alloc::collections::VecDeque;
-use alloc::vec::Vec;
-
-use super::pages::{List, Location, Page, PageId, Pages};
+use super::pages::{List, Location, Page, PageId};
 use super::{Access, GRANTS_IN_A_BATCH, Move, MoveKind, Pager, Sectors, Ticket};
 
-/// Copies in flight per direction: enough to keep the link busy while the engine maps pages,
-/// few enough that an urgent copy does not queue for long.
-pub const COPIES_IN_FLIGHT: usize = 6;
 /// How long live pages must fit, at the least, before all are brought in.
 const SETTLING_OPERATIONS: u64 = 4096;
-
-/// The work for the first waiting ticket. Only that one takes frames from other pages, so
-/// waiting tickets cannot deadlock by each holding a part of what they need.
-#[derive(Default)]
-pub(super) struct Service {
-    ticket: Option<Ticket>,
-    current: bool,
-    /// The number of fixed pages when it began, which decides how many frames the ticket gets.
-    fixed: usize,
-    unbounded: bool,
-    expedited: bool,
-    claimed: Vec<PageId>,
-    /// Pages still to be given a frame: those with contents to fetch, and empty ones.
-    to_fetch: VecDeque<PageId>,
-    to_back: VecDeque<PageId>,
-    /// Pages still to be mapped in whichever way needs no waiting.
-    to_map: VecDeque<PageId>,
-    /// Where the search for unmapped pages goes on.
-    cursor: usize,
-}
-
-impl Service {
-    pub fn invalidate(&mut self) {
-        self.current = false;
-    }
-
-    pub fn end(&mut self, ticket: Ticket, pages: &mut Pages) {
-        if self.ticket == Some(ticket) {
-            self.clear(pages);
-        }
-    }
-
-    fn clear(&mut self, pages: &mut Pages) {
-        for id in self.claimed.drain(..) {
-            pages.mark(id, |page| page.claimed = false);
-        }
-        self.to_fetch.clear();
-        self.to_back.clear();
-        self.to_map.clear();
-        (self.ticket, self.unbounded, self.expedited) = (None, false, false);
-    }
-
-    fn frames_wanted(&self) -> usize {
-        self.to_fetch.len() + self.to_back.len()
-    }
-}
 
 type Choice = Option<(PageId, MoveKind)>;
 
@@ -82,7 +30,7 @@ impl Pager {
         })
     }
 
-    /// Changes the limit from [`COPIES_IN_FLIGHT`].
+    /// Changes the limit from [`COPIES_IN_FLIGHT`](super::COPIES_IN_FLIGHT).
     pub fn set_copies_in_flight(&mut self, copies: usize) {
         self.copies_in_flight = copies;
     }

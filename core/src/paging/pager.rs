@@ -4,12 +4,17 @@ use core::ops::Range;
 
 use super::deaths::Deaths;
 use super::lifetimes::Lifetimes;
-use super::moves::Service;
 use super::pages::{Location, Page, Pages};
 use super::plan::Plan;
 use super::sectors::Geometry;
+use super::service::Service;
 use super::tickets::{Ticket, Tickets};
 use super::{Access, Learner, MoveKind, Operation};
+use crate::forecast::Journal;
+
+/// Copies in flight per direction: enough to keep the link busy while the engine maps pages,
+/// few enough that an urgent copy does not queue for long.
+pub const COPIES_IN_FLIGHT: usize = 6;
 
 /// The paging state of one device. It only counts frames and slots: the engine owns them.
 ///
@@ -43,7 +48,7 @@ pub struct Pager {
     /// The last operation at which the live pages did not fit in the frames.
     pub(super) crowded_at: u64,
     pub(super) learner: Learner,
-    pub(super) is_learner_lent: bool,
+    is_learner_lent: bool,
     lifetimes: Lifetimes,
     deaths: Deaths,
 }
@@ -55,7 +60,7 @@ impl Pager {
             geometry: Geometry::new(page_bytes),
             frames: 0,
             slots: 0,
-            copies_in_flight: super::COPIES_IN_FLIGHT,
+            copies_in_flight: COPIES_IN_FLIGHT,
             pages: Pages::default(),
             tickets: Tickets::default(),
             service: Service::default(),
@@ -337,6 +342,29 @@ impl Pager {
             self.service.invalidate();
             self.plan.invalidate();
         }
+    }
+
+    /// Lends the forecast out, if it has enough to learn. The caller lets it catch up, and gives it
+    /// back before it asks for another move. Borrowing is optional.
+    pub fn lend_learner(&mut self) -> Option<Learner> {
+        let is_due = self.learner.is_worth_lending() && !self.is_learner_lent;
+        self.is_learner_lent |= is_due;
+        is_due.then(|| core::mem::take(&mut self.learner))
+    }
+
+    /// Takes back what [`Pager::lend_learner`] gave. Another pager's is dropped.
+    pub fn return_learner(&mut self, mut learner: Learner) {
+        if core::mem::take(&mut self.is_learner_lent) {
+            learner.journal.append(&mut self.learner.journal);
+            self.learner = learner;
+        }
+    }
+
+    fn journal(&mut self) -> &mut Journal {
+        if self.learner.is_far_behind() && !self.is_learner_lent {
+            self.learner.catch_up();
+        }
+        &mut self.learner.journal
     }
 
     /// Whether a move or a running operation has the page.

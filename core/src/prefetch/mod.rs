@@ -14,7 +14,8 @@ use core::ops::Range;
 
 use crate::forecast::Forecast;
 use pieces::{Allocations, Piece};
-use victims::Victims;
+pub use victims::IsDead;
+use victims::{Candidates, Victims};
 
 /// Once the allocations outgrow the device, one part in this many is kept free, so that a prefetch
 /// seldom waits for an eviction.
@@ -46,10 +47,6 @@ pub enum Move {
 
 /// Moves in the order in which they must happen. No range spans two allocations.
 pub type Moves = Vec<(Move, Range<u64>)>;
-
-/// Tells whether a piece may lose its contents, given the number of its last operation.
-pub trait IsDead: Fn(&Range<u64>, u64) -> bool {}
-impl<F: Fn(&Range<u64>, u64) -> bool> IsDead for F {}
 
 /// See the [module](self).
 #[derive(Default)]
@@ -182,7 +179,16 @@ impl Prefetcher {
     }
 
     fn is_in_window(&self, piece: &Piece) -> bool {
-        self.in_flight.contains_key(&piece.last_operation)
+        piece.is_in_window(&self.in_flight)
+    }
+
+    fn next_victim(&mut self, is_dead: &impl IsDead) -> Option<(Range<u64>, u64)> {
+        let candidates = Candidates {
+            resident: &self.resident,
+            in_flight: &self.in_flight,
+            clock: self.clock,
+        };
+        self.victims.next(&candidates, &mut self.forecast, is_dead)
     }
 
     /// Each piece once, in the order of the blocks, and hardly more than the device holds. A block

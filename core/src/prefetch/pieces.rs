@@ -16,6 +16,11 @@ pub(super) struct Piece {
 }
 
 impl Piece {
+    /// `in_flight` has the numbers of the operations in flight as its keys.
+    pub fn is_in_window(&self, in_flight: &BTreeMap<u64, u64>) -> bool {
+        in_flight.contains_key(&self.last_operation)
+    }
+
     pub fn new(end: u64, fetched_for: u64) -> Self {
         Self {
             end,

@@ -1,13 +1,24 @@
 //! Which piece leaves next: a dead one, or else the one that the forecast needs last.
 
-use alloc::vec::Vec;
+use alloc::{collections::BTreeMap, vec::Vec};
 use core::ops::Range;
 
-use super::{IsDead, Prefetcher, pieces::CHUNK};
-use crate::forecast::{Fate, Outlook};
+use super::pieces::{CHUNK, Piece};
+use crate::forecast::{Fate, Forecast, Outlook};
 
 /// A ranking looks at every piece, so it serves this many operations.
 const RANKING_LIFE: u64 = 16;
+
+/// Tells whether a piece may lose its contents, given the number of its last operation.
+pub trait IsDead: Fn(&Range<u64>, u64) -> bool {}
+impl<F: Fn(&Range<u64>, u64) -> bool> IsDead for F {}
+
+/// The pieces on the device, at one moment.
+pub(super) struct Candidates<'a> {
+    pub resident: &'a BTreeMap<u64, Piece>,
+    pub in_flight: &'a BTreeMap<u64, u64>,
+    pub clock: u64,
+}
 
 #[derive(Default)]
 pub(super) struct Victims {
@@ -17,21 +28,26 @@ pub(super) struct Victims {
     outlook: Outlook,
 }
 
-impl Prefetcher {
+impl Victims {
     /// A piece outside the window, with the number of its last operation.
-    pub(super) fn next_victim(&mut self, is_dead: &impl IsDead) -> Option<(Range<u64>, u64)> {
-        let is_fresh = self.clock - self.victims.ranked_at < RANKING_LIFE;
-        is_fresh.then(|| self.pop_victim()).flatten().or_else(|| {
-            self.rank(is_dead);
-            self.pop_victim()
+    pub fn next(
+        &mut self,
+        now: &Candidates<'_>,
+        forecast: &mut Forecast,
+        is_dead: &impl IsDead,
+    ) -> Option<(Range<u64>, u64)> {
+        let is_fresh = now.clock - self.ranked_at < RANKING_LIFE;
+        is_fresh.then(|| self.pop(now)).flatten().or_else(|| {
+            self.rank(now, forecast, is_dead);
+            self.pop(now)
         })
     }
 
-    fn pop_victim(&mut self) -> Option<(Range<u64>, u64)> {
-        while let Some((_, start)) = self.victims.ranked.pop() {
-            if let Some(piece) = self.resident.get(&start)
-                && piece.touched_at <= self.victims.ranked_at
-                && !self.is_in_window(piece)
+    fn pop(&mut self, now: &Candidates<'_>) -> Option<(Range<u64>, u64)> {
+        while let Some((_, start)) = self.ranked.pop() {
+            if let Some(piece) = now.resident.get(&start)
+                && piece.touched_at <= self.ranked_at
+                && !piece.is_in_window(now.in_flight)
             {
                 return Some((start..piece.end, piece.last_operation));
             }
@@ -39,10 +55,10 @@ impl Prefetcher {
         None
     }
 
-    fn rank(&mut self, is_dead: &impl IsDead) {
-        self.forecast.predict(&mut self.victims.outlook);
-        let outlook = &self.victims.outlook;
-        let idle = || (self.resident.iter()).filter(|(_, piece)| !self.is_in_window(piece));
+    fn rank(&mut self, now: &Candidates<'_>, forecast: &mut Forecast, is_dead: &impl IsDead) {
+        forecast.predict(&mut self.outlook);
+        let outlook = &self.outlook;
+        let idle = || (now.resident.iter()).filter(|(_, piece)| !piece.is_in_window(now.in_flight));
         let starts: Vec<u64> = idle().map(|(&start, _)| start).collect();
         let mut nearest = alloc::vec![u64::MAX; starts.len()];
         for (block, fate) in &outlook.blocks {
@@ -52,16 +68,16 @@ impl Prefetcher {
                 *distance = fate.distance().min(*distance);
             }
         }
-        let rank = |((&start, piece), nearest): ((&u64, &super::Piece), u64)| match nearest {
+        let rank = |((&start, piece), nearest): ((&u64, &Piece), u64)| match nearest {
             _ if is_dead(&(start..piece.end), piece.last_operation) => (u64::MAX, start),
             u64::MAX => (
-                Fate::by_idleness(self.clock - piece.touched_at).distance(),
+                Fate::by_idleness(now.clock - piece.touched_at).distance(),
                 start,
             ),
             _ => (nearest, start),
         };
         let mut ranked: Vec<_> = idle().zip(nearest).map(rank).collect();
         ranked.sort_unstable();
-        (self.victims.ranked, self.victims.ranked_at) = (ranked, self.clock);
+        (self.ranked, self.ranked_at) = (ranked, now.clock);
     }
 }

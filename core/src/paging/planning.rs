@@ -1,0 +1,275 @@
+//! Making a [`Plan`](super::plan::Plan) from the pager's state, and taking its advice.
+
+use core::cmp::Reverse;
+
+use super::Pager;
+use super::pages::{List, Location, Page, PageId};
+use crate::forecast::Fate;
+
+/// Planning holds the engine's lock, so a plan lasts until operations have touched one page for
+/// each so many steps that it took.
+const PLAN_WORK_PER_TOUCH: usize = 8;
+/// A plan with nothing to do lasts this many times longer.
+const QUIET_PLAN_FACTOR: u64 = 4;
+/// It is renewed after this many operations, or a quarter of a longer period, in any case.
+const PLAN_OPERATIONS: u64 = 1024;
+/// A job of very many pages and blocks waits longer, so that each operation pays for at most this many.
+const PLAN_WORK_PER_OPERATION: u64 = 16;
+/// The reserve's share of the frames.
+const RESERVE_PER_MILLE: usize = 15;
+/// How many operations ahead the addresses of new blocks are foreseen.
+const REUSE_HORIZON: u64 = 512;
+/// Addresses may not repeat, so a page that was used lately is taken to be needed within this
+/// many times its idleness, whatever the forecast.
+const AGE_WEIGHT: u64 = 16;
+const SPARES_COMPARED: usize = 64;
+/// An all but empty page counts as needed 30% later than it is. More would upset the order of fetches.
+const EMPTY_SECTORS_TO_DOUBLE: u64 = 210;
+
+/// The fate of a page that two blocks share.
+fn merge(a: Fate, b: Fate) -> Fate {
+    match (a, b) {
+        (Fate::Dies(x), Fate::Dies(y)) => Fate::Dies(x.max(y)),
+        (Fate::Dies(_), other) | (other, Fate::Dies(_)) => other,
+        (Fate::Used(x), Fate::Unknown(y)) | (Fate::Unknown(y), Fate::Used(x)) => {
+            Fate::Used(x.min(y))
+        }
+        _ if a.distance() <= b.distance() => a,
+        _ => b,
+    }
+}
+
+/// How good a victim a page is. One that is partly empty frees a whole frame for a shorter copy.
+fn rank(page: &Page, fate: Fate) -> u64 {
+    match fate {
+        Fate::Used(distance) => {
+            distance + distance * u64::from(page.data.count_zeros()) / EMPTY_SECTORS_TO_DOUBLE
+        }
+        _ => fate.distance(),
+    }
+}
+
+fn wants_frame(page: &Page) -> bool {
+    (page.keeps_frame() || page.waiters > 0) && !page.is_vacant() && !page.is_fixed()
+}
+
+impl Pager {
+    /// The pages, blocks and expected uses that planning has gone through since the last call.
+    pub fn take_planning_work(&mut self) -> u64 {
+        core::mem::take(&mut self.plan.work)
+    }
+
+    pub(super) fn refresh_plan(&mut self) {
+        let plan = &self.plan;
+        let size = (self.pages.len() + plan.outlook.blocks.len()) as u64;
+        let longest = PLAN_OPERATIONS
+            .max(plan.period() / 4)
+            .max(size / PLAN_WORK_PER_OPERATION);
+        if !plan.valid
+            || (plan.touched > plan.lasts_for && plan.woken > self.frames / 16)
+            || self.clock - plan.made_at > longest
+        {
+            self.make_plan();
+        }
+    }
+
+    /// Gives each page the fate of its blocks. Returns how much more memory they take than their size.
+    fn assign_fates(&mut self) -> f64 {
+        let plan = &mut self.plan;
+        plan.fates.clear();
+        plan.fates.resize(self.pages.id_limit(), None);
+        let (mut block_bytes, mut pages) = (1.0, 0u64);
+        for (range, fate) in &plan.outlook.blocks {
+            block_bytes += (range.end - range.start) as f64;
+            for id in self
+                .geometry
+                .numbers(range)
+                .filter_map(|number| self.pages.find(number))
+            {
+                let known = &mut plan.fates[id as usize];
+                pages += u64::from(known.is_none());
+                *known = Some(known.map_or(*fate, |known| merge(known, *fate)));
+            }
+        }
+        (pages as f64 * self.geometry.page_bytes() as f64 / block_bytes).clamp(1.0, 2.0)
+    }
+
+    fn expect_reuse(&mut self) {
+        let plan = &mut self.plan;
+        plan.reuse.clear();
+        plan.reuse.resize(self.pages.id_limit(), u64::MAX);
+        for span in plan
+            .outlook
+            .spans
+            .iter()
+            .rev()
+            .filter(|span| span.is_first && span.start < REUSE_HORIZON)
+        {
+            let numbers = self
+                .geometry
+                .numbers(&(span.address..span.address.saturating_add(span.bytes)));
+            for id in numbers.map_while(|number| self.pages.find(number)) {
+                plan.reuse[id as usize] = span.start;
+            }
+        }
+    }
+
+    /// Of the oldest idle pages with a frame and no data, the one least likely to be used soon.
+    pub(super) fn best_spare(&self) -> Option<PageId> {
+        let elapsed = self.clock - self.plan.made_at;
+        let spares = self.pages.list(List::Spare).take(SPARES_COMPARED);
+        let idle = spares.filter(|&id| !self.is_busy(&self.pages[id]));
+        idle.min_by_key(|&id| {
+            let age = self.clock - self.pages[id].touched_at;
+            let expected = self
+                .plan
+                .reuse
+                .get(id as usize)
+                .and_then(|at| at.checked_sub(elapsed));
+            Reverse(expected.map_or(age, |expected| expected.min(AGE_WEIGHT * age)))
+        })
+    }
+
+    fn make_plan(&mut self) {
+        self.plan.outlook.smallest_span = self.geometry.page_bytes() / 256;
+        self.learner.catch_up();
+        self.learner.forecast.predict(&mut self.plan.outlook);
+        self.expect_reuse();
+        let inflation = self.assign_fates();
+        let page_bytes = self.geometry.page_bytes() as i64;
+        let plan = &mut self.plan;
+        (plan.made_at, plan.valid, plan.touched, plan.woken) = (self.clock, true, 0, 0);
+        let work = self.pages.len() + plan.outlook.spans.len() + plan.outlook.blocks.len();
+        plan.work += work as u64;
+        let touches = work / PLAN_WORK_PER_TOUCH;
+        // Cheap plans need not be incessant, and dear ones must not outlive a small budget's contents by much.
+        let touches = touches
+            .clamp(self.frames / 4, 2 * self.frames)
+            .max(touches / 4);
+        plan.lasts_for = touches as u64 * page_bytes as u64;
+        plan.trace_growth(inflation);
+
+        plan.victims.clear();
+        plan.fetches.clear();
+        let mut in_use = 0;
+        for (id, page) in self
+            .pages
+            .iter()
+            .filter(|(_, page)| page.location != Location::Removed && !page.is_vacant())
+        {
+            in_use += 1;
+            let fate = plan.fates[id as usize]
+                .unwrap_or_else(|| Fate::by_idleness(self.clock - page.touched_at));
+            // A new block in the rest of the page needs it just as much.
+            let fate = match plan.reuse[id as usize] {
+                sooner if sooner < fate.distance() => Fate::Used(sooner),
+                _ => fate,
+            };
+            if wants_frame(page) {
+                plan.victims.push_back((rank(page, fate), id));
+            } else if let Fate::Used(distance) = fate {
+                plan.fetches.push_back((distance, id));
+            }
+        }
+        plan.victims
+            .make_contiguous()
+            .sort_unstable_by_key(|&(distance, id)| (u64::MAX - distance, id));
+        plan.fetches.make_contiguous().sort_unstable();
+
+        let peak = in_use * page_bytes + plan.growth.iter().max().unwrap_or(&0);
+        let frames = self.frames.saturating_sub(self.pages.tally().fixed_frames);
+        plan.reserve = if peak > self.frames as i64 * page_bytes {
+            frames * RESERVE_PER_MILLE / 1000
+        } else {
+            0
+        };
+        // Pages fetched ahead are what the reserve is for.
+        let mut excused = 0;
+        let mut victims = core::mem::take(&mut plan.victims);
+        victims.make_contiguous().reverse();
+        victims.retain(|&(_, id)| {
+            let excuse = self.pages[id].fetched_ahead && excused < plan.reserve;
+            excused += usize::from(excuse);
+            !excuse
+        });
+        victims.make_contiguous().reverse();
+        plan.victims = victims;
+        let occupied = plan.victims.len() as i64 * page_bytes;
+        let horizon = plan.sweep(
+            occupied,
+            (frames - plan.reserve) as i64 * page_bytes,
+            page_bytes,
+            inflation,
+        );
+        plan.fetches.truncate(
+            plan.fetches
+                .partition_point(|&(distance, _)| distance < horizon),
+        );
+        if plan.reserve == 0 && plan.fetches.is_empty() {
+            // Nothing needs to move, so planning would be most of the cost.
+            plan.lasts_for *= QUIET_PLAN_FACTOR;
+        }
+    }
+
+    /// An idle page that should give up its frame now, given `room`: the frames that are free or
+    /// coming, less those that a ticket waits for. Waits for good victims that are busy rather
+    /// than take worse ones.
+    pub(super) fn next_victim(&mut self, room: isize) -> Option<PageId> {
+        let shortfall = (-room).max(0) as usize;
+        let ahead = self.pages.tally().fetched_ahead.min(self.plan.reserve);
+        let unreserved = ((self.plan.reserve - ahead) as isize - room).max(0) as usize;
+        let (mut index, mut busy) = (0, 0);
+        while index < self.plan.due.max(unreserved) || busy < shortfall {
+            let Some(&(_, id)) = self.plan.victims.get(index) else {
+                if busy >= shortfall {
+                    break;
+                } else if self.plan.made_at == self.clock {
+                    return self.any_victim();
+                }
+                self.make_plan();
+                (index, busy) = (0, 0);
+                continue;
+            };
+            let page = &self.pages[id];
+            if !wants_frame(page) || page.claimed || page.touched_at > self.plan.made_at {
+                self.plan.victims.remove(index);
+                self.plan.due -= usize::from(index < self.plan.due);
+            } else if !page.keeps_frame() {
+                index += 1;
+            } else if self.is_busy(page) {
+                (index, busy) = (index + 1, busy + 1);
+            } else {
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// The last resort: a page that the plan left out, or that has arrived since.
+    fn any_victim(&self) -> Option<PageId> {
+        let is_idle = |page: &Page| page.is_resident() && !page.claimed && !self.is_busy(page);
+        self.pages
+            .iter()
+            .find(|(_, page)| is_idle(page) && wants_frame(page))
+            .map(|(id, _)| id)
+    }
+
+    /// The page to fetch next, if `room` frames are enough for it and for what is needed sooner.
+    pub(super) fn next_to_prefetch(&mut self, room: isize) -> Option<PageId> {
+        while let Some(&(distance, id)) = self.plan.fetches.front().filter(|_| room > 0) {
+            let page = &self.pages[id];
+            let is_wanted =
+                page.data != 0 && !page.keeps_frame() && !page.is_fixed() && !page.claimed;
+            if !is_wanted || page.touched_at > self.plan.made_at {
+                self.plan.fetches.pop_front();
+            } else if self.is_busy(page) {
+                return None;
+            } else {
+                let page_bytes = self.geometry.page_bytes() as i64;
+                return (self.plan.headroom(self.clock, distance) < room as i64 * page_bytes)
+                    .then_some(id);
+            }
+        }
+        None
+    }
+}
