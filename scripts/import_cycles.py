@@ -22,7 +22,7 @@ COMMENT_OR_LITERAL = re.compile(
 )
 TOKEN = re.compile(
     r"(?P<public>\bpub(?:\([^)]*\))?\s+)?\buse\s+(?P<tree>[\w\s:{},*$]+);"
-    r"|\bmod\s+(?P<inline>\w+)\s*\{"
+    r"|\bmod\s+\$?(?P<inline>\w+)\s*\{"
     r"|(?<![\w:])(?P<path>\w+(?:::\w+)+)"
     r"|(?P<brace>[{}])"
 )

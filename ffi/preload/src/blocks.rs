@@ -1,13 +1,10 @@
-//! The process's one block tracker, and the changes to it that the trace also records.
+//! The process's one block tracker.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ulms_core::epoch::enter;
-use ulms_core::trace::Record;
 use ulms_core::tracker::Tracker;
-
-use crate::{recorder, runtime};
 
 pub static TRACKER: Tracker = Tracker::new();
 
@@ -29,6 +26,10 @@ pub fn widen_window(range: &Range<u64>) {
 /// How far before its block a pointer may lie.
 const MARGIN: u64 = ulms_core::reach::LONGEST_ROW;
 
+pub fn span(start: u64, bytes: usize) -> Range<u64> {
+    start..start.saturating_add(bytes as u64)
+}
+
 /// Whether any allocation overlaps `range`.
 pub fn is_any_allocated(range: Range<u64>) -> bool {
     let window = window();
@@ -49,24 +50,4 @@ pub fn track(range: Range<u64>) {
 
 pub fn untrack(start: u64) {
     TRACKER.free(start, &enter());
-}
-
-/// The program has been given memory.
-pub fn count_allocation(range: &Range<u64>) {
-    let (bytes, counters) = (range.end - range.start, runtime::counters());
-    let total = counters.allocated_bytes.fetch_add(bytes, Relaxed) + bytes;
-    counters.peak_allocated_bytes.fetch_max(total, Relaxed);
-    recorder::write(Record::Alloc {
-        address: range.start,
-        bytes,
-    });
-}
-
-pub fn count_free(range: &Range<u64>) {
-    runtime::counters()
-        .allocated_bytes
-        .fetch_sub(range.end - range.start, Relaxed);
-    recorder::write(Record::Free {
-        address: range.start,
-    });
 }

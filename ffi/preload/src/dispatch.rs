@@ -1,19 +1,12 @@
 //! The path of every call that queues work: straight to the driver while the job fits, and
 //! otherwise through the engine.
 
-use std::time::{Duration, Instant};
-
 use cuda_sys_shim::cuda::CUresult;
-use ulms_core::gate::{Gate, Pass};
+use ulms_core::gate::Pass;
 
 use crate::driver::{Result, Stream};
 use crate::work::Work;
-use crate::{captures, paged, recorder, unified};
-
-pub static GATE: Gate = Gate::new();
-
-/// How often a thread that finds the gate halted looks again. Halts are rare and take milliseconds.
-const HALT_POLL: Duration = Duration::from_micros(100);
+use crate::{captures, gate, paged, recorder, unified};
 
 /// Makes the call, once the memory that `describe` names is in place.
 #[inline]
@@ -22,7 +15,7 @@ pub fn submit(
     call: impl Fn() -> CUresult,
     describe: impl FnOnce() -> Work,
 ) -> Result {
-    let pass = enter();
+    let pass = gate::enter();
     let is_observed = pass.is_tracked() || recorder::is_on() || unified::is_chosen();
     if is_observed {
         submit_observed(&pass, stream, &call, describe)
@@ -64,41 +57,5 @@ fn submit_work(
         unified::run(stream, work, &recorded)
     } else {
         recorded()
-    }
-}
-
-#[inline]
-pub fn enter() -> Pass<'static> {
-    loop {
-        if let Some(pass) = GATE.try_enter() {
-            return pass;
-        }
-        std::thread::sleep(HALT_POLL);
-    }
-}
-
-/// While it lives, no thread queues work.
-pub struct Halt(());
-
-impl Halt {
-    /// `None` if a call under way does not return in time: it may be waiting for this thread.
-    pub fn begin(patience: Duration) -> Option<Self> {
-        while !GATE.halt() {
-            std::thread::sleep(HALT_POLL);
-        }
-        let (halt, began) = (Self(()), Instant::now());
-        while !GATE.is_empty() {
-            if began.elapsed() > patience {
-                return None;
-            }
-            std::thread::sleep(HALT_POLL);
-        }
-        Some(halt)
-    }
-}
-
-impl Drop for Halt {
-    fn drop(&mut self) {
-        GATE.resume();
     }
 }

@@ -1,21 +1,10 @@
-//! Messages on standard error.
-
-use std::fmt::Arguments;
-use std::io::Write;
-
-use crate::signals;
+//! Messages that depend on the log level.
 
 /// `log!(Warn, "...")` writes a line if `ULMS_LOG_LEVEL` admits that level.
 macro_rules! log {
     ($level:ident, $($message:tt)*) => {
         if ulms_settings::LogLevel::$level <= $crate::runtime::settings().log_level {
-            $crate::log::write_line(format_args!($($message)*));
+            $crate::stderr::write_line(format_args!($($message)*));
         }
     };
-}
-
-pub fn write_line(message: Arguments<'_>) {
-    // One write, so that the lines of several ranks do not mix. A closed stream is not our problem.
-    let line = format!("ulms: {message}\n");
-    let _ = signals::without_write_signals(|| std::io::stderr().write_all(line.as_bytes()));
 }

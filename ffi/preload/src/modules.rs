@@ -8,11 +8,11 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Once, Weak};
 use cuda_sys_shim::cuda::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::blocks::span;
 use crate::doubts::Doubt;
 use crate::driver::{Context, Result, device_attribute, output};
-use crate::interpose::{Segment, segment_at};
+use crate::linker::{Segment, segment_at};
 use crate::runtime::lock;
-use crate::work::span;
 use crate::{blocks, origins};
 
 /// By the handle of a module or library, and by each handle taken from a library.

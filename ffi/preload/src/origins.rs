@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::path::Path;
 
-use crate::interpose::{Segment, segment_at};
+use crate::linker::{Segment, segment_at};
 
 /// These hand their buffers to network cards and other processes by ways that we cannot see.
 const COMMUNICATION_LIBRARIES: [&str; 6] = [

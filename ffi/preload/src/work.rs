@@ -9,7 +9,7 @@ use ulms_core::small_list::SmallList;
 use ulms_core::tables::{Habits, Position};
 use ulms_core::tracker::{Block, Kind};
 
-use crate::blocks::TRACKER;
+use crate::blocks::{TRACKER, span};
 use crate::kernels::Kernel;
 use crate::runtime::lock;
 
@@ -160,10 +160,6 @@ impl Transfer {
             _ => None,
         }
     }
-}
-
-pub fn span(start: u64, bytes: usize) -> Range<u64> {
-    start..start.saturating_add(bytes as u64)
 }
 
 /// Everything that one replay of an executable graph names.

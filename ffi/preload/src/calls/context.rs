@@ -2,14 +2,14 @@
 
 use cuda_sys_shim::cuda::*;
 
+use super::call::{Call, Real};
 use crate::driver::{self, Context, Result, output};
-use crate::interpose::{self, Call, Real};
-use crate::{captures, kernels, modules, paged, recorder, runtime, unified};
+use crate::{captures, kernels, linker, modules, paged, recorder, statistics, unified};
 
 pub fn initialize(call: &Call<impl Real>) -> Result {
     call.forward()?;
-    interpose::find_all_in_driver();
-    runtime::counters();
+    linker::find_all_in_driver();
+    statistics::counters();
     Ok(())
 }
 

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use cuda_sys_shim::cuda::*;
 
+use super::call::{Call, Real};
+use crate::blocks::span;
 use crate::driver::{Context, Result, insist, output};
-use crate::interpose::{Call, Real};
 use crate::paged::{self, Foreign};
-use crate::work::span;
 
 /// The context is asked for first, so that nothing can fail once the driver has given the memory.
 fn acquire(call: &Call<impl Real>, kind: Foreign, range: impl FnOnce() -> Range<u64>) -> Result {
@@ -34,8 +34,8 @@ fn device_alias(host: u64) -> Option<u64> {
 
 /// Passed on as it came: the host can write it at any time, so work that is given it is unbounded.
 pub unsafe fn allocate_managed(call: &Call<impl Real>, address: *mut u64, bytes: usize) -> Result {
-    // SAFETY: the driver has written it by then.
     acquire(call, Foreign::Unbounded, || {
+        // SAFETY: the driver has written it by then.
         span(unsafe { *address }, bytes)
     })
 }

@@ -8,15 +8,15 @@ use std::sync::{Arc, LazyLock, Mutex};
 use cuda_sys_shim::cuda::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::call::{Call, Real};
 use super::graph_memory::{self, Holder};
 use super::transfer::{self, Shape};
 use crate::doubts::Doubt;
 use crate::driver::{Result, output};
-use crate::interpose::{Call, Real};
 use crate::paged::{self, Anchor};
 use crate::runtime::lock;
 use crate::work::{Graph, Nodes, Transfer, Work};
-use crate::{arguments, batches, dispatch};
+use crate::{arguments, batches, gate};
 
 static EXECUTABLES: LazyLock<Mutex<FxHashMap<usize, Executable>>> = LazyLock::new(Mutex::default);
 
@@ -268,7 +268,7 @@ unsafe fn add_values(
 
 /// The driver looks at the addresses in a copy when it is described, though nothing runs.
 fn forward_mapped(call: &Call<impl Real>, nodes: &Nodes) -> Result {
-    let pass = dispatch::enter();
+    let pass = gate::enter();
     if pass.is_tracked() {
         paged::while_mapped(&nodes.transfers, call.real()).check()
     } else {

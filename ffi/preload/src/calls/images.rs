@@ -3,8 +3,8 @@
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
+use super::call::{Call, Real};
 use crate::driver::{Context, Result};
-use crate::interpose::{Call, Real};
 use crate::kernels;
 use crate::modules::{self, Loaded};
 use crate::paged::{self, Foreign};

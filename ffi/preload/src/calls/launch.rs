@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys_shim::cuda::*;
 
+use super::call::{Call, Real};
 use crate::driver::Result;
-use crate::interpose::{Call, Real};
 use crate::work::Work;
-use crate::{arguments, dispatch, runtime};
+use crate::{arguments, dispatch, statistics};
 
 #[inline]
 pub fn submit(call: &Call<impl Real>, stream: CUstream, describe: impl FnOnce() -> Work) -> Result {
-    runtime::counters().launches.fetch_add(1, Relaxed);
+    statistics::counters().launches.fetch_add(1, Relaxed);
     dispatch::submit(call.stream(stream), call.real(), describe)
 }
 
@@ -46,7 +46,7 @@ pub unsafe fn on_several_devices(
     else {
         return call.forward();
     };
-    runtime::counters().launches.fetch_add(1, Relaxed);
+    statistics::counters().launches.fetch_add(1, Relaxed);
     // The engine follows one stream, so the others must have finished when it is told.
     let launch_and_wait = || {
         let wait = |other: &CUDA_LAUNCH_PARAMS| call.stream(other.hStream).synchronize();

@@ -2,11 +2,11 @@
 
 use cuda_sys_shim::cuda::*;
 
+use super::call::{Call, Real};
 use super::required;
+use crate::blocks::span;
 use crate::driver::{Context, Result};
-use crate::interpose::{Call, Real};
 use crate::origins::is_for_communication;
-use crate::work::span;
 use crate::{paged, recorder, unified};
 
 /// What the driver aligns rows to on every current card; more than any texture needs.

@@ -2,6 +2,7 @@
 //!
 //! An `unsafe fn` here asks of its pointers exactly what `cuda.h` asks for the call that it serves.
 
+mod call;
 pub mod context;
 pub mod foreign;
 pub mod graph;
@@ -17,6 +18,8 @@ pub mod transfer;
 pub mod virtual_memory;
 
 use cuda_sys_shim::cuda::CUDA_ERROR_INVALID_VALUE;
+
+pub use call::{Call, Real};
 
 use crate::driver::Result;
 

@@ -6,10 +6,10 @@ use std::ffi::c_void;
 use cuda_sys_shim::cuda::*;
 use ulms_core::epoch::enter;
 
+use super::call::{Call, Real};
 use super::required;
 use crate::blocks::TRACKER;
 use crate::driver::Result;
-use crate::interpose::{Call, Real};
 use crate::paged::{self, Description};
 
 /// Flags are four bytes wide, as the driver writes them.

@@ -6,9 +6,9 @@ use std::sync::{LazyLock, Mutex};
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 
+use super::call::{Call, Real};
 use super::{graph_memory, memory, required};
 use crate::driver::{Context, Result, Stream, output};
-use crate::interpose::{Call, Real};
 use crate::paged::{self, Pool};
 use crate::runtime::lock;
 use crate::{driver, unified};

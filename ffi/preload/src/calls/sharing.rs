@@ -3,11 +3,11 @@
 
 use cuda_sys_shim::cuda::*;
 
+use super::call::{Call, Real};
 use super::required;
+use crate::blocks::span;
 use crate::driver::{Context, Result};
-use crate::interpose::{Call, Real};
 use crate::paged::{self, Anchor, ipc};
-use crate::work::span;
 
 /// Keeps the range still until it is freed, since no call ends this kind of use.
 pub fn register(call: &Call<impl Real>, address: u64, bytes: usize) -> Result {

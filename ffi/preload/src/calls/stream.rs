@@ -2,11 +2,11 @@
 
 use cuda_sys_shim::cuda::*;
 
+use super::call::{Call, Real};
 use super::graph_memory::{self, Holder};
 use super::transfer;
 use crate::captures::{self, Capture};
 use crate::driver::Result;
-use crate::interpose::{Call, Real};
 use crate::work::Transfer;
 use crate::{paged, recorder};
 

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use cuda_sys_shim::cuda::*;
 
+use super::call::{Call, Real};
 use crate::dispatch;
 use crate::driver::Result;
-use crate::interpose::{Call, Real};
 use crate::work::{Source, Transfer, Work};
 
 /// The widest element of an array. A batched copy to or from one counts elements of unstated size.

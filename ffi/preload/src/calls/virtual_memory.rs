@@ -5,12 +5,12 @@ use std::ffi::c_void;
 use cuda_sys_shim::cuda::*;
 use ulms_core::arena::GRANULE;
 
+use super::call::{Call, Real};
 use super::{memory, required};
+use crate::blocks::span;
 use crate::driver::{Context, Result};
-use crate::interpose::{Call, Real};
 use crate::origins::is_for_communication;
 use crate::paged::{self, mappings};
-use crate::work::span;
 
 type Handle = CUmemGenericAllocationHandle;
 

@@ -2,29 +2,21 @@
 //!
 //! All of it works with no CUDA in the process.
 
-pub mod factor;
 mod hooks;
 mod pytorch;
 
 use std::ops::Range;
 
 use ulms_core::epoch::enter;
-use ulms_core::hints::{Evidence, Hints};
+use ulms_core::hints::Evidence;
 use ulms_core::trace::Record;
 use ulms_settings::{Analysis, LogLevel};
 
 use crate::blocks::TRACKER;
-use crate::dispatch::GATE;
+use crate::gate::GATE;
+use crate::hints::{HINTS, heeds};
 use crate::runtime::{is_forked, settings};
-use crate::{paged, recorder, unified};
-
-pub static HINTS: Hints = Hints::new(&TRACKER);
-
-/// Whether prefetching may use the hints that `mode` is the first to allow.
-#[inline]
-pub fn heeds(mode: Analysis) -> bool {
-    settings().analysis.is_none_or(|chosen| chosen >= mode)
-}
+use crate::{factor, paged, recorder, unified};
 
 #[inline]
 fn block(address: u64, bytes: u64) -> Option<Range<u64>> {

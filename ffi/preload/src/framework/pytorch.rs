@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
 use super::{tensor_created, tensor_dropped};
-use crate::interpose;
+use crate::linker;
 use crate::runtime::guard;
 
 /// `c10::reportMemoryUsageToProfiler(void*, int64_t, size_t, size_t, c10::Device)`.
@@ -32,9 +32,9 @@ unsafe extern "C" fn report_memory_usage(
     // Looked up outside the lock, which a thread inside `dlopen` could be waiting for.
     let original = ORIGINAL.get().copied().unwrap_or_else(|| {
         // Python loads PyTorch in a local scope, which RTLD_NEXT does not search.
-        let next = interpose::find_next(REPORT);
+        let next = linker::find_next(REPORT);
         let address = if next.is_null() {
-            interpose::find_in_library(c"libc10.so", REPORT)
+            linker::find_in_library(c"libc10.so", REPORT)
         } else {
             next
         };

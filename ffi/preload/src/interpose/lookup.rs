@@ -1,4 +1,4 @@
-//! Answering `dlsym` and `cuGetProcAddress` with our hooks.
+//! Answering `dlsym` with our hooks.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::catch_unwind;
@@ -6,9 +6,8 @@ use std::panic::catch_unwind;
 use cuda_sys_shim::cuda::entry;
 use libc::{RTLD_DEFAULT, RTLD_NEXT};
 
-use super::linker::{self, Dlsym};
-use super::{Call, Hook, Real, table::HOOKS};
-use crate::driver::Result;
+use super::{Hook, table::HOOKS};
+use crate::linker::{self, Dlsym};
 
 /// glibc takes the scope of `RTLD_NEXT` and `RTLD_DEFAULT` from the return address, so this asks
 /// [`route`] which function should answer and then jumps there with the caller's frame untouched.
@@ -88,15 +87,6 @@ fn is_downstream(hook: &Hook, caller: *const c_void) -> bool {
         })
 }
 
-impl Hook {
-    /// Comparing addresses picks the right version of a function with no table of versions.
-    fn replaces(&self, address: *mut c_void) -> bool {
-        !address.is_null()
-            && (address == self.real.address()
-                || address == linker::find_in_driver(self.real.name()))
-    }
-}
-
 unsafe extern "C" fn find_hook(library: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: `route` has read the name as a C string.
     let hook = hook_named(unsafe { CStr::from_ptr(name) });
@@ -121,23 +111,4 @@ unsafe extern "C" fn find_hook(library: *mut c_void, name: *const c_char) -> *mu
 unsafe extern "C" fn find_nothing(_library: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: the C library is loaded, and `route` has read the name as a C string.
     unsafe { linker::system_dlsym()(linker::loaded(c"libc.so.6"), name) }
-}
-
-/// # Safety
-/// The arguments are those of a `cuGetProcAddress` call.
-pub unsafe fn get_proc_address(
-    call: &Call<impl Real>,
-    name: *const c_char,
-    found: *mut *mut c_void,
-) -> Result {
-    call.forward()?;
-    // SAFETY: the driver has just read the name and written the address.
-    let (name, found) = unsafe { (CStr::from_ptr(name), &mut *found) };
-    let mut variants = HOOKS
-        .iter()
-        .filter(|hook| hook.real.name().to_bytes().starts_with(name.to_bytes()));
-    if let Some(hook) = variants.find(|hook| hook.replaces(*found)) {
-        *found = hook.ours;
-    }
-    Ok(())
 }

@@ -1,20 +1,16 @@
 //! Catching driver calls, however the program finds them: by linking, `dlsym` or `cuGetProcAddress`.
 
-mod linker;
 mod lookup;
 mod table;
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
 
 use cuda_sys_shim::Entry;
 use cuda_sys_shim::cuda::*;
 
-pub use linker::{
-    Segment, file_of, find_all_in_driver, find_in_library, find_next, is_driver_loaded,
-    is_first_copy, segment_at,
-};
-
+use crate::calls::{Call, Real};
 use crate::driver::{Result, Stream};
+use crate::linker;
 
 /// A driver function that we export in the driver's place.
 struct Hook {
@@ -25,39 +21,36 @@ struct Hook {
 // SAFETY: `ours` is the address of a function, which is only compared and handed out.
 unsafe impl Sync for Hook {}
 
-/// The call that the program made, ready to be passed on.
-pub struct Call<F> {
-    real: F,
-    default_stream: Stream,
-}
-
-impl<F: Fn() -> CUresult> Call<F> {
-    /// Passes the call to the driver as it came.
-    #[inline]
-    pub fn forward(&self) -> Result {
-        (self.real)().check()
-    }
-
-    /// The stream that this variant of the function means by `stream`.
-    #[inline]
-    pub fn stream(&self, stream: CUstream) -> Stream {
-        if stream.is_null() {
-            self.default_stream
-        } else {
-            Stream(stream)
-        }
-    }
-
-    /// The call as a function, for code that must do something around it.
-    #[inline]
-    pub fn real(&self) -> &F {
-        &self.real
+impl Hook {
+    /// Comparing addresses picks the right version of a function with no table of versions.
+    fn replaces(&self, address: *mut c_void) -> bool {
+        !address.is_null()
+            && (address == self.real.address()
+                || address == linker::find_in_driver(self.real.name()))
     }
 }
 
-/// Names the kind of closure that a [`Call`] holds.
-pub trait Real: Fn() -> CUresult {}
-impl<F: Fn() -> CUresult> Real for F {}
+/// Answers with the one of `hooks` that stands in for what the driver found.
+///
+/// # Safety
+/// The arguments are those of a `cuGetProcAddress` call.
+unsafe fn get_proc_address(
+    hooks: &[Hook],
+    call: &Call<impl Real>,
+    name: *const c_char,
+    found: *mut *mut c_void,
+) -> Result {
+    call.forward()?;
+    // SAFETY: the driver has just read the name and written the address.
+    let (name, found) = unsafe { (CStr::from_ptr(name), &mut *found) };
+    let mut variants = hooks
+        .iter()
+        .filter(|hook| hook.real.name().to_bytes().starts_with(name.to_bytes()));
+    if let Some(hook) = variants.find(|hook| hook.replaces(*found)) {
+        *found = hook.ours;
+    }
+    Ok(())
+}
 
 /// The variants whose names end in `_ptsz` or `_ptds` use the calling thread's default stream.
 const fn default_stream_of(name: &str) -> Stream {
@@ -70,14 +63,14 @@ const fn default_stream_of(name: &str) -> Stream {
 #[inline]
 fn answer<F: Real>(real: &Entry, call: &Call<F>, hook: impl FnOnce() -> Result) -> CUresult {
     if real.address().is_null() && !linker::retry_with_resolver(real) {
-        return if is_driver_loaded() {
+        return if linker::is_driver_loaded() {
             CUDA_ERROR_NOT_SUPPORTED
         } else {
             CUDA_ERROR_NOT_INITIALIZED
         };
     }
     if crate::runtime::is_forked() {
-        return (call.real)();
+        return call.real()();
     }
     if crate::runtime::is_broken() {
         return CUDA_ERROR_UNKNOWN;
@@ -108,11 +101,11 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         #[allow(non_snake_case, unused_unsafe, clippy::macro_metavars_in_unsafe)]
         unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
-            let $call = &super::Call {
+            let $call = &super::Call::new(
                 // SAFETY: the program's own arguments, for the function that it called.
-                real: || unsafe { cuda_sys_shim::cuda::$name($($argument),*) },
-                default_stream: const { super::default_stream_of(stringify!($name)) },
-            };
+                || unsafe { cuda_sys_shim::cuda::$name($($argument),*) },
+                const { super::default_stream_of(stringify!($name)) },
+            );
             let $patterns = ($($argument,)*);
             // SAFETY: a hook asks of its pointers only what `cuda.h` asks of the program.
             super::answer(&entry::$name, $call, || unsafe { $body })

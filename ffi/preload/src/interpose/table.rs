@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use cuda_sys_shim::cuda::*;
 
-use super::{export, hooks, lookup};
+use super::{export, get_proc_address, hooks};
 use crate::calls::{
     context, foreign, graph, images, launch, memory, pointers, pool, sharing, stream, transfer,
     virtual_memory,
@@ -13,7 +13,7 @@ use crate::recorder;
 use crate::work::{Source, Transfer};
 
 hooks! {
-    cuGetProcAddress cuGetProcAddress_v2 => |call, name, found, ..| lookup::get_proc_address(call, name, found);
+    cuGetProcAddress cuGetProcAddress_v2 => |call, name, found, ..| get_proc_address(HOOKS, call, name, found);
     cuInit => |call, _| context::initialize(call);
 
     cuCtxDestroy cuCtxDestroy_v2 => |call, target| context::destroy(call, target);

@@ -1,7 +1,50 @@
 //! The cuBLAS and cuDNN functions that we stand in for.
 
+use super::function::{Function, serve};
 use super::gemm::{Element::*, Layout};
 use super::operands::Operands::*;
+
+macro_rules! functions {
+    ($($name:ident $arguments:literal $operands:expr;)*) => {
+        pub(super) static FUNCTIONS: &[&Function] = &[$(&$name::FUNCTION),*];
+
+        $(#[allow(non_snake_case)]
+        mod $name {
+            #[allow(unused_imports)]
+            use super::*;
+
+            pub static FUNCTION: Function = Function {
+                name: match std::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
+                    Ok(name) => name,
+                    Err(_) => unreachable!(),
+                },
+                arguments: $arguments,
+                operands: $operands,
+                targets: ulms_core::block_map::BlockMap::new(),
+            };
+
+            #[unsafe(naked)]
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name() {
+                std::arch::naked_asm!(
+                    ".cfi_startproc",
+                    "push r9", "push r8", "push rcx", "push rdx", "push rsi", "push rdi",
+                    "mov rdi, rsp",
+                    "lea rsi, [rip + {function}]",
+                    "sub rsp, 8",
+                    ".cfi_adjust_cfa_offset 56",
+                    "call {serve}",
+                    "add rsp, 56",
+                    ".cfi_adjust_cfa_offset -56",
+                    "ret",
+                    ".cfi_endproc",
+                    function = sym FUNCTION,
+                    serve = sym serve,
+                )
+            }
+        })*
+    };
+}
 
 functions! {
     // Name, number of arguments, and where its operands are among them.

@@ -12,6 +12,7 @@ use super::pools::Pool;
 use super::state::{Locked, State, lock};
 use crate::blocks::{self, TRACKER};
 use crate::driver::{Context, RelaxedCapture, Result};
+use crate::statistics;
 
 /// Keeps our identifiers apart from the driver's, which count up from one.
 const FIRST_ID: u64 = 1 << 48;
@@ -146,7 +147,7 @@ impl State {
         if !matches!(owner, Owner::Handle(_)) {
             blocks::track(range.clone());
         }
-        blocks::count_allocation(&range);
+        statistics::count_allocation(&range);
         self.allocations.made += 1;
         let allocation = Allocation {
             range: range.clone(),
@@ -172,7 +173,7 @@ impl State {
                 self.pools.count_free(pool, &allocation.range);
             }
         }
-        blocks::count_free(&allocation.range);
+        statistics::count_free(&allocation.range);
         self.tables.clear(&allocation.range);
         self.pager_at(start)
             .into_iter()

@@ -10,8 +10,8 @@ use ulms_core::epoch;
 use super::device::owns;
 use super::state::{State, lock};
 use crate::blocks::TRACKER;
-use crate::dispatch;
 use crate::driver::{RelaxedCapture, Result};
+use crate::gate;
 use crate::work::{Nodes, Source, Transfer};
 
 /// What an anchor lasts for. Freeing the memory ends any.
@@ -163,7 +163,7 @@ pub fn anchor(anchor: Anchor, range: Range<u64>) -> Result {
         state.add_anchor(anchor, part);
     }
     drop(state);
-    let _pass = dispatch::enter();
+    let _pass = gate::enter();
     super::while_mapped(&transfers, &|| CUDA_SUCCESS).check()
 }
 

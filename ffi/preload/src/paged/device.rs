@@ -15,7 +15,8 @@ use super::moves::{Backing, Mapped};
 use super::packing::Packer;
 use super::stock::{self, Stock};
 use crate::driver::{self, Context, Result, device_attribute, output};
-use crate::runtime::{counters, settings};
+use crate::runtime::settings;
+use crate::statistics::counters;
 
 const MIB: u64 = 1 << 20;
 /// Addresses for all devices. PyTorch's expandable segments reserve more than the card for each stream.

@@ -13,7 +13,7 @@ use super::state::{Locked, State, lock};
 use super::stock::count_up;
 use crate::blocks;
 use crate::driver::{Context, RelaxedCapture, Result};
-use crate::runtime::counters;
+use crate::statistics::counters;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Foreign {

@@ -17,8 +17,8 @@ use super::moves::Mapped;
 use super::state::{Locked, State, lock};
 use super::worker;
 use crate::blocks::TRACKER;
-use crate::dispatch::GATE;
 use crate::driver::{Context, Event, RelaxedCapture, Result};
+use crate::gate::GATE;
 
 /// How long the first paged launch waits for the work queued before it. Later ones do not wait.
 const START_PATIENCE: Duration = Duration::from_secs(5);

@@ -10,7 +10,7 @@ use super::device::Device;
 use super::packing::{Contents, Route, Step};
 use super::stock::{self, Frame, Slot};
 use crate::driver::{Context, Result};
-use crate::runtime::counters;
+use crate::statistics::counters;
 
 /// What a page's address leads to.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

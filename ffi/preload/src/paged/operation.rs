@@ -15,7 +15,8 @@ use super::reach::{FIRST_ARGUMENT, MemoryKind, Operand, Reach};
 use super::state::{Locked, State, lock};
 use super::worker;
 use crate::driver::{Context, RelaxedCapture, Result, Stream};
-use crate::runtime::{self, counters};
+use crate::runtime;
+use crate::statistics::counters;
 use crate::work::{OTHER, Transfer, Work};
 
 /// Tables that lead to unread tables are followed this deep, and then the work may touch anything.

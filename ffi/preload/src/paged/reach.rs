@@ -17,9 +17,10 @@ use super::state::State;
 use crate::batches;
 use crate::blocks::TRACKER;
 use crate::driver::Context;
-use crate::framework::{HINTS, factor};
+use crate::factor;
+use crate::hints::HINTS;
 use crate::kernels::Kernel;
-use crate::runtime::counters;
+use crate::statistics::counters;
 use crate::work::{Graph, Launch, Transfer, Work};
 
 /// The position of every block that is reached through a table.

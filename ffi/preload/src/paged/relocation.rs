@@ -9,8 +9,8 @@ use super::device::owns;
 use super::mappings::{Handle, Home, Mappings, is_ours, note_real};
 use super::state::{PATIENCE, State, lock};
 use super::stock::{self, Memory};
-use crate::dispatch::Halt;
 use crate::driver::{Result, Stream, insist};
+use crate::gate::Halt;
 use crate::work::{Transfer, Work};
 
 /// The paged handles that overlap `range`, with their addresses.

@@ -21,6 +21,7 @@ use super::scanner::Scanner;
 use super::worker;
 use crate::driver::{Context, Result};
 use crate::runtime;
+use crate::statistics;
 
 /// With no progress for this long, running kernels are taken to be waiting for the host.
 pub const PATIENCE: Duration = Duration::from_secs(3);
@@ -186,7 +187,7 @@ impl Locked {
             }
         };
         self.waiters -= 1;
-        runtime::counters()
+        statistics::counters()
             .stall_nanoseconds
             .fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
         outcome

@@ -9,7 +9,7 @@ use ulms_core::packing::SpareSlots;
 
 use super::packing::Contents;
 use crate::driver::{self, Context, RelaxedCapture, Result, device_attribute, output};
-use crate::runtime::counters;
+use crate::statistics::counters;
 
 /// Pinning is mostly the kernel zeroing pages, which goes faster on several threads.
 const PINNING_THREADS: usize = 8;

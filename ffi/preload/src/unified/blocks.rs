@@ -9,9 +9,9 @@ use ulms_core::tracker::Kind;
 use ulms_settings::Analysis;
 
 use crate::blocks::TRACKER;
-use crate::framework::{self, HINTS, factor};
-use crate::libraries;
+use crate::hints::{self, HINTS};
 use crate::work::Work;
+use crate::{current_gemm, factor};
 
 #[derive(Default)]
 pub struct Blocks {
@@ -66,7 +66,7 @@ impl Blocks {
     /// Each address stands for its tensor, or else for its operand of the GEMM under way, or else
     /// for all that is untracked around it.
     fn add_arguments(&mut self, addresses: impl Iterator<Item = u64>, guard: &Guard) {
-        let operands = libraries::gemm_operands();
+        let operands = current_gemm::operands();
         let starts = operands.iter().map(|operand| operand.start);
         for address in starts.chain(addresses) {
             let Some(block) = TRACKER.resolve(address, guard) else {
@@ -75,9 +75,7 @@ impl Blocks {
             let operand = operands.iter().filter(|it| it.contains(&address));
             let operand = operand.max_by_key(|it| it.end).cloned();
             self.used.push(match block.kind {
-                _ if !framework::heeds(Analysis::Allocations) => {
-                    operand.unwrap_or(block.allocation)
-                }
+                _ if !hints::heeds(Analysis::Allocations) => operand.unwrap_or(block.allocation),
                 Kind::Untracked => operand.unwrap_or(block.range),
                 Kind::Tensor | Kind::Dropped => block.range,
             });

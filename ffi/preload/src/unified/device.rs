@@ -7,7 +7,8 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::prefetch::{Move, Moves, Prefetcher};
 
 use crate::driver::{Context, Event, Result, Stream};
-use crate::runtime::{counters, settings};
+use crate::runtime::settings;
+use crate::statistics::counters;
 
 /// `CU_DEVICE_CPU`.
 const HOST: CUdevice = -1;

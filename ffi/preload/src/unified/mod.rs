@@ -10,52 +10,31 @@ mod allocations;
 mod blocks;
 mod device;
 mod flights;
+mod memory;
+mod state;
 
-use std::collections::{BTreeMap, btree_map::Entry};
-use std::ops::Range;
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
-use rustc_hash::FxHashMap;
-use ulms_core::epoch::enter;
 use ulms_core::prefetch::{Moves, Operation};
-use ulms_settings::{Analysis, Engine};
+use ulms_settings::Engine;
 
-pub use allocations::{allocate, forget_context, free, free_in_order};
+pub use memory::{allocate, forget_context, free, free_in_order};
 
 use crate::blocks::TRACKER;
 use crate::driver::{Context, RelaxedCapture, Result, Stream};
-use crate::framework::{self, factor};
-use crate::runtime::{self, counters, settings};
+use crate::factor;
+use crate::runtime::settings;
+use crate::statistics::counters;
 use crate::work::Work;
-use allocations::Allocations;
 use blocks::Blocks;
-use device::Device;
-use flights::Flights;
+use state::{State, lock};
 
-/// Frameworks drop workspaces just before the launches that use them, so a dropped block is kept
-/// until this many later operations have finished.
-const GRACE: u64 = 64;
 /// The operation that we wait for may itself be waiting for this thread.
 const PATIENCE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_micros(20);
-
-#[derive(Default)]
-struct State {
-    devices: BTreeMap<CUdevice, Device>,
-    ordinals: FxHashMap<Context, CUdevice>,
-    allocations: Allocations,
-    flights: Flights,
-    /// Something may use memory without our knowing when, so nothing counts as dead any more.
-    keeps_everything: bool,
-}
-
-fn lock() -> MutexGuard<'static, State> {
-    static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
-    runtime::lock(&STATE)
-}
 
 #[inline]
 pub fn is_chosen() -> bool {
@@ -147,51 +126,6 @@ fn wait_for_window(
             drop(state);
             std::thread::sleep(POLL);
             state = lock();
-        }
-    }
-}
-
-impl State {
-    /// The ordinal of the context's device, which from then on is among `devices`.
-    fn open(&mut self, context: Context) -> Result<CUdevice> {
-        if let Some(&ordinal) = self.ordinals.get(&context) {
-            return Ok(ordinal);
-        }
-        let ordinal = context.device()?;
-        if let Entry::Vacant(vacant) = self.devices.entry(ordinal) {
-            vacant.insert(Device::open(ordinal, context)?);
-        }
-        self.ordinals.insert(context, ordinal);
-        Ok(ordinal)
-    }
-
-    fn device(&mut self, ordinal: CUdevice) -> &mut Device {
-        (self.devices.get_mut(&ordinal)).expect("devices are opened before use, and never closed")
-    }
-
-    fn retire(&mut self) {
-        for (ordinal, number, is_sure) in self.flights.take_landed() {
-            self.keeps_everything |= !is_sure;
-            self.finish(ordinal, number);
-        }
-    }
-
-    fn finish(&mut self, ordinal: CUdevice, number: u64) {
-        self.flights.finish(number);
-        self.device(ordinal).prefetcher.finish(number);
-    }
-
-    /// A piece is dead once its drop and its last use are both a grace period behind every
-    /// unfinished operation, on any device.
-    fn death_test(&self) -> impl Fn(&Range<u64>, u64) -> bool + use<> {
-        let is_allowed = !self.keeps_everything && framework::heeds(Analysis::Allocations);
-        let horizon = self.flights.settled().checked_sub(GRACE);
-        move |piece, last_use| {
-            horizon.is_some_and(|horizon| {
-                is_allowed
-                    && last_use <= horizon
-                    && TRACKER.is_dead_since(piece.clone(), horizon, &enter())
-            })
         }
     }
 }

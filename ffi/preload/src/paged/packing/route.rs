@@ -17,7 +17,7 @@ use crate::driver::{Context, Event, Result, Stream};
 use crate::paged::device::Device;
 use crate::paged::moves::Direction;
 use crate::paged::stock::{self, Slot};
-use crate::runtime::counters;
+use crate::statistics::counters;
 
 /// A kernel that has not started by now may be stuck behind one that waits for the host.
 const KERNEL_PATIENCE: Duration = Duration::from_millis(250);

@@ -2,7 +2,7 @@
 
 use ulms_core::hints::{BestEvidence, Evidence};
 
-use crate::runtime::settings;
+use crate::runtime::{factor_announcement, settings};
 
 static EVIDENCE: BestEvidence = BestEvidence::new();
 
@@ -16,12 +16,8 @@ pub fn note(evidence: Evidence) {
     if let Some(factor) = EVIDENCE.note(evidence)
         && settings().gpu_memory_factor.is_none()
     {
-        log!(Info, "{}", announcement(factor));
+        log!(Info, "{}", factor_announcement(factor));
     }
-}
-
-pub fn announcement(factor: u32) -> String {
-    format!("GPU memory factor is set to {factor}%")
 }
 
 /// Whether the framework's word has replaced guesses from arguments.

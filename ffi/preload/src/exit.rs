@@ -1,0 +1,64 @@
+//! The summary and the statistics that a process leaves when it ends.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use cuda_sys_shim::cuda::*;
+
+use crate::runtime::{guard, is_forked, settings};
+use crate::{linker, paged, recorder, signals, statistics};
+
+/// Runs after the program's own exit handlers, which may still use the GPU.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_UNLOAD: extern "C" fn() = {
+    extern "C" fn at_unload() {
+        guard((), report);
+    }
+    at_unload
+};
+
+fn report() {
+    let Some(counters) = statistics::if_started() else {
+        return warn_if_bypassed();
+    };
+    // A launcher that only counts the GPUs must not overwrite the statistics of its job.
+    if is_forked()
+        || counters.launches.load(Relaxed) + counters.peak_allocated_bytes.load(Relaxed) == 0
+    {
+        return;
+    }
+    recorder::finish();
+    if paged::has_paged() {
+        log!(Warn, "{}", counters.summary());
+    }
+    if let Some(pattern) = &settings().stats {
+        let path = ulms_settings::expand_path(pattern);
+        let write = || std::fs::write(&path, counters.to_json());
+        if let Err(error) = signals::without_write_signals(write) {
+            log!(
+                Error,
+                "cannot write the statistics to {}: {error}",
+                path.display()
+            );
+        }
+    }
+}
+
+fn warn_if_bypassed() {
+    let mut count = 0;
+    // SAFETY: the output is a local. Without a loaded driver the call goes nowhere.
+    let has_started = linker::is_driver_loaded()
+        && match unsafe { cuDeviceGetCount(&mut count) } {
+            CUDA_SUCCESS => true,
+            // The driver has been torn down, but its compute device stays mapped.
+            CUDA_ERROR_DEINITIALIZED => std::fs::read_to_string("/proc/self/maps")
+                .is_ok_and(|maps| maps.contains("/dev/nvidia-uvm")),
+            _ => false,
+        };
+    if has_started && linker::is_first_copy() {
+        log!(
+            Warn,
+            "this program used the CUDA driver without passing through ulms, so nothing was paged"
+        );
+    }
+}
