@@ -14,6 +14,7 @@ pub mod epoch;
 pub mod forecast;
 pub mod gate;
 pub mod hints;
+pub mod mover;
 pub mod packing;
 pub mod prefetch;
 pub mod reach;

@@ -68,17 +68,25 @@ fn saved(pager: &mut Pager) -> Sectors {
     order.data
 }
 
-#[test]
-fn only_touched_sectors_are_copied() {
+/// As the engine adds it: dead until a block is reported there.
+fn pager_with_a_dead_page() -> Pager {
     let mut pager = pager(2, 1);
+    pager.block_freed(pages(0..1));
+    pager
+}
+
+#[test]
+fn live_sectors_are_copied_whether_or_not_they_were_touched() {
+    let mut pager = pager_with_a_dead_page();
+    pager.block_created(64..80);
     run(&mut pager, 20..40);
-    assert_eq!(saved(&mut pager), Sectors(0b110));
+    assert_eq!(saved(&mut pager), Sectors(0b10110));
 }
 
 #[test]
 fn a_shared_sector_dies_with_its_last_block() {
     for (freed, left) in [(1, 0b110), (2, 0)] {
-        let mut pager = pager(2, 1);
+        let mut pager = pager_with_a_dead_page();
         run(&mut pager, 0..48);
         [0..24, 24..48]
             .into_iter()
@@ -86,6 +94,33 @@ fn a_shared_sector_dies_with_its_last_block() {
             .for_each(|block| pager.block_freed(block));
         assert_eq!(saved(&mut pager), Sectors(left));
     }
+}
+
+#[test]
+fn a_dead_block_keeps_its_frame_for_the_work_from_before_its_death() {
+    let mut pager = pager(2, 1);
+    run(&mut pager, pages(0..1));
+    let earlier = submit(&mut pager, 0..0, false, Access::Listed);
+    assert!(pager.is_ready(earlier));
+    pager.block_freed(pages(0..1));
+    let later = submit(&mut pager, pages(1..2), false, Access::Listed);
+    assert_eq!(settle(&mut pager), []);
+    pager.complete(earlier);
+    let kinds = Vec::from_iter(finish(&mut pager, later).iter().map(|order| order.kind));
+    assert_eq!(kinds, [MoveKind::Discard, MoveKind::Back]);
+}
+
+#[test]
+fn a_page_is_recalled_when_a_block_is_born_in_it_as_it_leaves() {
+    let mut pager = pager_with_a_dead_page();
+    run(&mut pager, 0..16);
+    pager.set_capacity(0, 4);
+    assert_eq!(pager.next_move().unwrap().kind, MoveKind::Evict);
+    assert!(!pager.is_recalled(0));
+    pager.block_created(16..32);
+    assert!(pager.is_recalled(0));
+    pager.finish_move(0, false);
+    assert_eq!(saved(&mut pager), Sectors(0b11));
 }
 
 #[test]

@@ -56,24 +56,24 @@ pub enum Direction {
 }
 
 /// A page's copy. Times are in nanoseconds.
-pub struct Transfer {
+pub struct Transfer<Job> {
     pub direction: Direction,
-    pub page: u64,
+    pub job: Job,
     pub bytes: u64,
     pub start: f64,
     pub end: f64,
     bytes_left: f64,
 }
 
-pub struct Link {
+pub struct Link<Job> {
     speeds: Speeds,
     now: f64,
-    queues: [VecDeque<Transfer>; 2],
+    queues: [VecDeque<Transfer<Job>>; 2],
     /// Copies that have ended, oldest first.
-    pub ended: VecDeque<Transfer>,
+    pub ended: VecDeque<Transfer<Job>>,
 }
 
-impl Link {
+impl<Job> Link<Job> {
     pub fn new(speeds: Speeds) -> Self {
         Self {
             speeds,
@@ -88,11 +88,11 @@ impl Link {
         bytes as f64 / self.speeds.link_in
     }
 
-    pub fn enqueue(&mut self, time: f64, direction: Direction, page: u64, bytes: u64) {
+    pub fn enqueue(&mut self, time: f64, direction: Direction, job: Job, bytes: u64) {
         self.advance(time);
         let transfer = Transfer {
             direction,
-            page,
+            job,
             bytes,
             start: time,
             end: time,

@@ -1,11 +1,9 @@
-//! The engine's pager thread: the order of its driver calls, and what they cost on an H100.
-//!
-//! The driver grants access to a mapping with the copy engine that also copies to the host. So a
-//! grant waits for the outbound queue to empty, and grants go in batches between the evictions.
+//! The library's pager thread, with what its driver calls cost on an H100.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 
-use ulms_core::paging::{GRANTS_IN_A_BATCH, Move, MoveKind, OUTBOUND_BYTES, Pager};
+use ulms_core::mover::{self, Command};
+use ulms_core::paging::{Move, MoveKind, Pager};
 
 use super::Event;
 use super::link::{Direction, Link, Speeds};
@@ -26,8 +24,15 @@ const KERNEL_CALLS: f64 = 12_000.0;
 #[derive(Clone, Copy)]
 enum Phase {
     EndCopies,
-    Discard,
-    Grant,
+    Begin,
+    Map,
+}
+
+#[derive(Clone, Copy)]
+pub struct Job {
+    order: Move,
+    /// It is to end with the page as it was.
+    is_recalled: bool,
 }
 
 pub struct Mover {
@@ -35,7 +40,7 @@ pub struct Mover {
     pub time: f64,
     /// When it last finished planning, during which the host cannot use the pager.
     pub planned_at: f64,
-    pub link: Link,
+    pub link: Link<Job>,
     /// Pages that are used from their slots.
     pub host_mapped: HashSet<u64>,
     /// Bytes copied, by direction.
@@ -45,12 +50,8 @@ pub struct Mover {
     pub kernel_time: f64,
     page_bytes: u64,
     phase: Phase,
-    /// Moves that have yet to unmap their page or start their copy.
-    unstarted: Vec<Move>,
-    /// Pages to be mapped, and whether that completes their move.
-    grants: VecDeque<(u64, bool)>,
-    evictions: VecDeque<Move>,
-    ended: Vec<(u64, bool)>,
+    queues: mover::Mover<Job>,
+    ended: Vec<Job>,
 }
 
 impl Mover {
@@ -65,61 +66,41 @@ impl Mover {
             kernel_time: 0.0,
             page_bytes,
             phase: Phase::EndCopies,
-            unstarted: Vec::new(),
-            grants: VecDeque::new(),
-            evictions: VecDeque::new(),
+            queues: mover::Mover::default(),
             ended: Vec::new(),
         }
     }
 
     /// Does one part of a turn, starting at `self.time`. Returns whether more can follow at once.
     pub fn step(&mut self, pager: &mut Pager, observe: Observer<'_>) -> bool {
-        for (page, has_moved) in self.ended.drain(..) {
-            if has_moved && pager.is_recalled(page) {
-                self.grants.push_back((page, false));
+        for job in self.ended.drain(..) {
+            if !job.is_recalled && pager.is_recalled(job.order.page) {
+                let is_recalled = true;
+                self.queues.await_mapping(Job { is_recalled, ..job });
             } else {
-                pager.finish_move(page, has_moved);
+                pager.finish_move(job.order.page, !job.is_recalled);
             }
         }
-        self.link.advance(self.time);
         match self.phase {
-            Phase::EndCopies => {
-                if self.grants.is_empty() {
-                    self.evict();
-                }
-                self.end_copies(observe);
-                self.start();
-                self.phase = Phase::Discard;
-            }
-            Phase::Discard => {
+            Phase::EndCopies => self.phase = Phase::Begin,
+            Phase::Begin => {
                 self.take_orders(pager);
-                self.start();
-                self.phase = Phase::Grant;
+                self.phase = Phase::Map;
             }
-            Phase::Grant => {
+            Phase::Map => {
                 self.take_orders(pager);
-                self.grant();
-                self.evict();
+                self.queues.open_batch();
                 self.phase = Phase::EndCopies;
-                return !(self.ended.is_empty()
-                    && self.unstarted.is_empty()
-                    && self.grants.is_empty()
-                    && self.link.ended.is_empty());
             }
         }
-        true
+        self.obey(observe);
+        !matches!(self.phase, Phase::EndCopies) || self.queues.has_work() || !self.ended.is_empty()
     }
 
     fn take_orders(&mut self, pager: &mut Pager) {
         while let Some(order) = pager.next_move() {
-            match order.kind {
-                MoveKind::Back | MoveKind::MapHost => {
-                    self.host_mapped
-                        .extend((order.kind == MoveKind::MapHost).then_some(order.page));
-                    self.grants.push_back((order.page, true));
-                }
-                _ => self.unstarted.push(order),
-            }
+            let is_recalled = false;
+            self.queues.accept(Job { order, is_recalled });
         }
         let work = pager.take_planning_work();
         if work > 0 {
@@ -128,7 +109,24 @@ impl Mover {
         }
     }
 
+    fn obey(&mut self, observe: Observer<'_>) {
+        loop {
+            self.end_copies(observe);
+            let outbound = self.link.queued_bytes(Direction::Out);
+            match self.queues.next_command(outbound) {
+                Some(Command::Begin(job)) => self.begin(job),
+                Some(Command::CopyOut(job)) => self.copy(job, Direction::Out),
+                Some(Command::Map(job)) => {
+                    self.time = self.link.drain(self.time, Direction::Out) + GRANT;
+                    self.ended.push(job);
+                }
+                None => return,
+            }
+        }
+    }
+
     fn end_copies(&mut self, observe: Observer<'_>) {
+        self.link.advance(self.time);
         while let Some(copy) = self.link.ended.pop_front() {
             let (start, end) = (copy.start as u64, copy.end as u64);
             observe(Event::Copy {
@@ -138,45 +136,29 @@ impl Mover {
                 bytes: copy.bytes,
             });
             match copy.direction {
-                Direction::In => self.grants.push_back((copy.page, true)),
-                Direction::Out => self.ended.push((copy.page, true)),
+                Direction::In => self.queues.await_mapping(copy.job),
+                Direction::Out => self.ended.push(copy.job),
             }
         }
     }
 
-    fn start(&mut self) {
-        for order in std::mem::take(&mut self.unstarted) {
-            if self.host_mapped.remove(&order.page) || order.kind != MoveKind::Fetch {
-                self.time += UNMAP;
-            }
-            match order.kind {
-                MoveKind::Fetch => self.copy(order, Direction::In),
-                MoveKind::Evict => self.evictions.push_back(order),
-                _ => self.ended.push((order.page, true)),
-            }
+    fn begin(&mut self, job: Job) {
+        let Move { page, kind, .. } = job.order;
+        if self.host_mapped.remove(&page) || matches!(kind, MoveKind::Evict | MoveKind::Discard) {
+            self.time += UNMAP;
+        }
+        self.host_mapped
+            .extend((kind == MoveKind::MapHost).then_some(page));
+        match kind {
+            MoveKind::Fetch => self.copy(job, Direction::In),
+            MoveKind::Evict => self.queues.await_copy_out(job),
+            MoveKind::Back | MoveKind::MapHost => self.queues.await_mapping(job),
+            MoveKind::Discard => self.ended.push(job),
         }
     }
 
-    fn grant(&mut self) {
-        for _ in 0..GRANTS_IN_A_BATCH {
-            let Some(grant) = self.grants.pop_front() else {
-                return;
-            };
-            self.time = self.link.drain(self.time, Direction::Out) + GRANT;
-            self.ended.push(grant);
-        }
-    }
-
-    fn evict(&mut self) {
-        self.link.advance(self.time);
-        while self.link.queued_bytes(Direction::Out) < OUTBOUND_BYTES
-            && let Some(order) = self.evictions.pop_front()
-        {
-            self.copy(order, Direction::Out);
-        }
-    }
-
-    fn copy(&mut self, order: Move, direction: Direction) {
+    fn copy(&mut self, job: Job, direction: Direction) {
+        let order = job.order;
         let (bytes, kernel_time) = self.packer.cost_of(order);
         self.kernel_time += kernel_time;
         if kernel_time > 0.0 {
@@ -184,6 +166,6 @@ impl Mover {
         }
         self.time += order.data.runs(self.page_bytes).count() as f64 * COPY_CALL;
         self.copied[direction as usize] += bytes;
-        self.link.enqueue(self.time, direction, order.page, bytes);
+        self.link.enqueue(self.time, direction, job, bytes);
     }
 }

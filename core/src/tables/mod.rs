@@ -105,7 +105,9 @@ impl Tables {
         }
         self.stamp += 1;
         for (stretches, targets) in [(&mut self.found, found), (&mut self.suspected, suspected)] {
-            targets.map(|targets| stretches.add(to.clone(), targets, self.stamp));
+            if let Some(targets) = targets {
+                stretches.add(to.clone(), targets, self.stamp);
+            }
         }
         self.clues.extend(clues);
     }

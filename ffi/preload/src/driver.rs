@@ -287,23 +287,32 @@ pub fn device_attribute(device: CUdevice, attribute: CUdevice_attribute) -> Resu
 }
 
 /// While it lives, this thread's calls do not spoil a graph capture that is under way.
-pub struct RelaxedCapture(Option<CUstreamCaptureMode>);
+pub struct RelaxedCapture(Result<CUstreamCaptureMode>);
 
 impl RelaxedCapture {
     pub fn begin() -> Self {
-        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the argument is a local.
-        let status = unsafe { cuThreadExchangeStreamCaptureMode(&mut mode) };
-        Self(status.check().ok().map(|()| mode))
+        Self(Self::exchange(CU_STREAM_CAPTURE_MODE_RELAXED))
+    }
+
+    /// Tries again if it has yet to take effect.
+    pub fn ensure(&mut self) -> Result {
+        self.0 = (self.0).or_else(|_| Self::exchange(CU_STREAM_CAPTURE_MODE_RELAXED));
+        self.0.map(drop)
+    }
+
+    fn exchange(wanted: CUstreamCaptureMode) -> Result<CUstreamCaptureMode> {
+        insist(|| {
+            let mut mode = wanted;
+            // SAFETY: the argument is a local.
+            unsafe { cuThreadExchangeStreamCaptureMode(&mut mode) }.check()?;
+            Ok(mode)
+        })
     }
 }
 
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
-        if let Some(mode) = &mut self.0 {
-            // SAFETY: the argument is a field of ours.
-            unsafe { cuThreadExchangeStreamCaptureMode(mode) };
-        }
+        let _ = self.0.and_then(Self::exchange);
     }
 }
 

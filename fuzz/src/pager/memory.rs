@@ -63,18 +63,18 @@ impl Memory {
             .collect()
     }
 
-    /// A byte as a kernel sees it. Panics if its page is unmapped or moving.
+    /// A byte as a kernel sees it; `None` if that faults. A page that is leaving may still be mapped.
+    pub fn mapped_byte(&mut self, address: u64) -> Option<&mut u32> {
+        let page = self.pages.get_mut(&(address / PAGE * PAGE))?;
+        matches!(page.place, Place::Frame | Place::MappedSlot)
+            .then(|| &mut page.bytes[(address % PAGE) as usize])
+    }
+
+    /// A byte that an operation was seen to need. Panics if its page is unmapped or moving.
     pub fn byte(&mut self, address: u64) -> &mut u32 {
-        let page = self
-            .pages
-            .get_mut(&(address / PAGE * PAGE))
-            .expect("the page exists");
-        assert!(
-            matches!(page.place, Place::Frame | Place::MappedSlot),
-            "{address} is unmapped"
-        );
-        assert_eq!(page.moving, None, "{address} is moving");
-        &mut page.bytes[(address % PAGE) as usize]
+        let moving = self.pages[&(address / PAGE * PAGE)].moving;
+        assert_eq!(moving, None, "{address} is moving");
+        (self.mapped_byte(address)).unwrap_or_else(|| panic!("{address} is unmapped"))
     }
 
     pub fn start(&mut self, order: Move) {

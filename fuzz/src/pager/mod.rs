@@ -1,5 +1,5 @@
 //! The pager under a random program and a random engine. Checks that no page moves under a running
-//! operation, that every byte read is the last written, that capacities hold, and that every
+//! operation, that every byte read is the last written, even by a write that nobody saw, that capacities hold, and that every
 //! ticket becomes ready.
 
 mod memory;
@@ -45,6 +45,7 @@ enum Action {
     Submit(Launch),
     /// Submits, and waits as a single-threaded program would.
     Run(Launch),
+    /// Also writes through a pointer that no operation named.
     Poll(u8),
     Expedite(u8),
     Complete(u8),
@@ -175,7 +176,10 @@ impl World {
                 self.submit(launch);
                 self.wait_for_all();
             }
-            Action::Poll(index) => _ = job(index).map(|index| self.poll(index)),
+            Action::Poll(index) => {
+                _ = job(index).map(|index| self.poll(index));
+                self.write_unseen(Block(index, index / 64 + 1).range());
+            }
             Action::Expedite(index) => {
                 if let Some(index) = job(index) {
                     self.pager.expedite(self.jobs[index].ticket);
@@ -291,11 +295,29 @@ impl World {
         self.writes += 1;
         for &address in addresses {
             *self.memory.byte(address) = self.writes;
-            self.promises.values[address as usize] =
-                (!self.promises.is_dead(address)).then_some(self.writes);
-            for job in &mut self.jobs {
-                job.inputs.remove(&address);
+            self.note_write(address);
+        }
+    }
+
+    /// Whatever does not fault must be kept.
+    fn write_unseen(&mut self, range: Range<u64>) {
+        self.writes += 1;
+        for address in range
+            .filter(|&address| !self.promises.is_dead(address))
+            .collect::<Vec<_>>()
+        {
+            if let Some(byte) = self.memory.mapped_byte(address) {
+                *byte = self.writes;
+                self.note_write(address);
             }
+        }
+    }
+
+    fn note_write(&mut self, address: u64) {
+        self.promises.values[address as usize] =
+            (!self.promises.is_dead(address)).then_some(self.writes);
+        for job in &mut self.jobs {
+            job.inputs.remove(&address);
         }
     }
 
@@ -349,6 +371,7 @@ impl World {
     }
 
     fn finish_move(&mut self, page: u64, succeeded: bool) {
+        let succeeded = succeeded && !self.pager.is_recalled(page);
         self.memory.finish(page, succeeded);
         self.pager.finish_move(page, succeeded);
     }

@@ -19,7 +19,6 @@ mod hidden;
 pub mod ipc;
 pub mod mappings;
 mod mode;
-mod mover;
 mod moves;
 mod operation;
 mod packing;
@@ -30,6 +29,7 @@ mod relocation;
 mod scanner;
 mod state;
 mod stock;
+mod traffic;
 mod worker;
 
 pub use allocations::{Description, allocate, describe, free, free_bytes, is_vacant};

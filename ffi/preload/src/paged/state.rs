@@ -92,6 +92,11 @@ impl State {
             .ok_or(CUDA_ERROR_INVALID_CONTEXT)
     }
 
+    pub fn note_failure(&mut self, error: CUresult) {
+        self.failures = (self.failures.0 + 1, Some(error));
+        self.wake_waiters();
+    }
+
     pub fn wake_waiters(&self) {
         if self.waiters > 0 {
             PROGRESS.notify_all();

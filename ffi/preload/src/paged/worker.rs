@@ -9,8 +9,8 @@ use cuda_sys_shim::cuda::CUDA_ERROR_ILLEGAL_ADDRESS;
 use ulms_core::ring::{Channel, TrySendError};
 
 use super::fences::Fence;
-use super::mover::Mover;
 use super::state::{self, Locked, POLL, State};
+use super::traffic::Traffic;
 use crate::driver::{Context, RelaxedCapture};
 use crate::runtime;
 
@@ -33,7 +33,7 @@ pub struct Worker {
     fences: Vec<VecDeque<Fence>>,
     /// Finished, and not yet reported to the pager.
     retired: Vec<Fence>,
-    mover: Mover,
+    traffic: Traffic,
     has_failed: bool,
     /// A fence has shown that a kernel used an illegal address.
     has_faulted: bool,
@@ -103,7 +103,7 @@ extern "C" fn stop() {
 }
 
 fn run() {
-    let _relaxed = RelaxedCapture::begin();
+    let mut relaxed = RelaxedCapture::begin();
     // SAFETY: it only makes this thread's short sleeps accurate.
     unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000 as libc::c_ulong) };
     let mut last_event = Instant::now();
@@ -115,7 +115,14 @@ fn run() {
         if is_exiting() || runtime::is_broken() {
             return;
         }
-        let pause = runtime::guard(LONGEST_PAUSE, || worker.turn());
+        let pause = runtime::guard(LONGEST_PAUSE, || match relaxed.ensure() {
+            // Asking about an event would spoil the capture, and not be answered.
+            Err(error) if crate::captures::is_any_under_way() => {
+                state::lock().note_failure(error);
+                LONGEST_PAUSE
+            }
+            _ => worker.turn(),
+        });
         if std::mem::take(&mut worker.has_retired) || pause.is_zero() {
             last_event = Instant::now();
         }
@@ -138,25 +145,25 @@ impl Worker {
     fn turn(&mut self) -> Duration {
         self.receive();
         self.poll_fences();
-        self.mover.tend_links();
-        self.mover.start();
+        self.traffic.advance();
         let mut pause = if self.is_worth_consulting() {
             self.consult_pager()
         } else {
             LONGEST_PAUSE
         };
         // The frames of dead pages should be in time for this batch of grants.
-        if self.mover.start() {
+        self.traffic.advance();
+        if self.traffic.has_ended() {
             pause = self.consult_pager();
         }
         // Only once copies have started can the next look tell that the GPU waits for them.
-        self.has_news |= self.mover.has_work();
-        self.mover.grant();
-        if !self.mover.ended.is_empty() {
+        self.has_news |= self.traffic.has_work();
+        self.traffic.advance_and_map();
+        if self.traffic.has_ended() {
             self.report(&mut state::lock());
             return Duration::ZERO;
         }
-        if self.mover.has_work() {
+        if self.traffic.has_work() {
             Duration::ZERO
         } else {
             pause
@@ -171,15 +178,15 @@ impl Worker {
         if std::mem::take(&mut self.has_failed) {
             return LONGEST_PAUSE;
         }
-        state.take_jobs(&mut self.mover);
-        let is_starved = state.waiters > 0 && self.fences.is_empty() && self.mover.is_copying();
+        state.take_jobs(&mut self.traffic);
+        let is_starved = state.waiters > 0 && self.fences.is_empty() && self.traffic.is_copying();
         if let Some((then, was_starved)) = self.last_look.replace((Instant::now(), is_starved)) {
             state.feel_pressure(then.elapsed(), was_starved);
         }
         let pause = state.tidy_if_due().unwrap_or(IDLE_PAUSE);
         state.wake_waiters();
         self.has_news = false;
-        if !self.mover.has_work() {
+        if !self.traffic.has_work() {
             state.study();
         }
         pause
@@ -195,11 +202,11 @@ impl Worker {
     }
 
     fn has_unreported(&self) -> bool {
-        !(self.retired.is_empty() && self.mover.ended.is_empty())
+        !self.retired.is_empty() || self.traffic.has_ended()
     }
 
     fn is_watching(&self) -> bool {
-        !self.fences.is_empty() || self.mover.is_copying()
+        !self.fences.is_empty() || self.traffic.is_copying()
     }
 
     fn receive(&mut self) {
@@ -248,13 +255,16 @@ impl Worker {
             state.explain_illegal_address();
         }
         self.retired.drain(..).for_each(|fence| state.retire(fence));
-        for (job, outcome) in std::mem::take(&mut self.mover.ended) {
+        for (job, outcome) in self.traffic.take_ended() {
             if let Err(error) = outcome {
-                (state.failures, self.has_failed) = ((state.failures.0 + 1, Some(error)), true)
+                state.note_failure(error);
+                self.has_failed = true;
             }
             if let Ok(device) = state.device(job.device) {
                 runtime::panic_if_asked("moves");
-                (device.end_job(job, outcome.is_ok())).map(|recalled| self.mover.recall(recalled));
+                if let Some(recalled) = device.end_job(job, outcome.is_ok()) {
+                    self.traffic.recall(recalled);
+                }
             }
         }
         state.wake_waiters();
@@ -264,9 +274,9 @@ impl Worker {
     fn settle(&mut self) {
         let _relaxed = RelaxedCapture::begin();
         loop {
-            self.mover.grant();
+            self.traffic.advance_and_map();
             self.report(&mut state::lock());
-            if !self.mover.is_copying() && !self.mover.has_work() {
+            if !self.traffic.is_copying() && !self.traffic.has_work() {
                 return;
             }
             std::thread::sleep(POLL);
@@ -277,7 +287,7 @@ impl Worker {
     pub fn forget_context(&mut self, context: Context, state: &mut State) {
         self.receive();
         self.report(state);
-        self.mover.forget_context(context);
+        self.traffic.forget_context(context);
         let of_context = self
             .fences
             .extract_if(.., |queue| queue[0].lane.context == context);
@@ -302,7 +312,7 @@ impl Locked {
 }
 
 impl State {
-    fn take_jobs(&mut self, mover: &mut Mover) {
+    fn take_jobs(&mut self, traffic: &mut Traffic) {
         for (&ordinal, device) in self
             .devices
             .iter_mut()
@@ -315,7 +325,7 @@ impl State {
                 continue;
             };
             while let Some(job) = device.next_job(ordinal, context) {
-                mover.accept(job);
+                traffic.accept(job);
                 self.mode.note_move();
             }
         }
