@@ -289,6 +289,7 @@ mod tests {
             log_level: LogLevel::Info,
             analysis: Some(Analysis::Allocations),
             packing: Packing::Never,
+            map_all_for: KernelNames::default(),
         };
         assert_eq!((settings, problems), (expected, vec![]));
     }
