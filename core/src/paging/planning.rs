@@ -17,6 +17,8 @@ const PLAN_OPERATIONS: u64 = 1024;
 const PLAN_WORK_PER_OPERATION: u64 = 16;
 /// The reserve's share of the frames.
 const RESERVE_PER_MILLE: usize = 15;
+/// It has up to this many more, since a dead page gives up its frame only after the work queued by then.
+const DYING_FRAMES: usize = 4;
 /// How many operations ahead the addresses of new blocks are foreseen.
 const REUSE_HORIZON: u64 = 512;
 /// Addresses may not repeat, so a page that was used lately is taken to be needed within this
@@ -179,7 +181,7 @@ impl Pager {
         let peak = in_use * page_bytes + plan.growth.iter().max().unwrap_or(&0);
         let frames = self.frames.saturating_sub(self.pages.tally().fixed_frames);
         plan.reserve = if peak > self.frames as i64 * page_bytes {
-            frames * RESERVE_PER_MILLE / 1000
+            frames * RESERVE_PER_MILLE / 1000 + DYING_FRAMES.min(frames / 32)
         } else {
             0
         };
