@@ -8,8 +8,10 @@ use crate::sync::atomic::{AtomicU64, Ordering::*, fence};
 
 const PAGING: u64 = 1;
 const HALTED: u64 = 2;
-/// Two counts of 30 bits, each far above any number of threads.
-const ONE_UNTRACKED: u64 = 1 << 2;
+/// Paging has ended with some dead pages left unmapped.
+const GAPS: u64 = 4;
+/// Two counts, each far above any number of threads.
+const ONE_UNTRACKED: u64 = 1 << 3;
 const ONE_TRACKED: u64 = 1 << 32;
 const UNTRACKED: u64 = ONE_TRACKED - ONE_UNTRACKED;
 const TRACKED: u64 = !(ONE_TRACKED - 1);
@@ -19,6 +21,17 @@ const TRACKED: u64 = !(ONE_TRACKED - 1);
 /// Each change is a read-modify-write of one word, so all threads agree on their order.
 #[derive(Default)]
 pub struct Gate(AtomicU64);
+
+/// What the job is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Every page has a frame.
+    Fitting,
+    /// Every live page has, so a new block may need one.
+    FittingWithGaps,
+    /// The pager must be told of all work and all blocks.
+    Paging,
+}
 
 /// Held from before a call's work is inspected until the driver has queued it.
 pub struct Pass<'a> {
@@ -54,25 +67,31 @@ impl Gate {
     pub fn begin_paging(&self) {
         // Relaxed: the fence does the ordering.
         self.0.fetch_or(PAGING, Relaxed);
-        // SeqCst: pairs with the fence in `is_paging_after_report`.
+        // Relaxed: a report that misses the gaps sees the paging, which came first in this word.
+        self.0.fetch_and(!GAPS, Relaxed);
+        // SeqCst: pairs with the fence in `mode_after_report`.
         fence(SeqCst);
     }
 
-    /// A guess, good enough for hints.
+    /// Exact for a thread that keeps others from beginning or ending it, and otherwise a guess.
     #[inline]
-    pub fn seems_to_be_paging(&self) -> bool {
-        // Relaxed: either answer is safe.
+    pub fn is_paging(&self) -> bool {
+        // Relaxed: whatever keeps those threads out does the ordering.
         self.0.load(Relaxed) & PAGING != 0
     }
 
     /// For a thread that has just changed the block map: either it learns here that the pager must
     /// be told, or whoever begins paging sees the change.
     #[inline]
-    pub fn is_paging_after_report(&self) -> bool {
+    pub fn mode_after_report(&self) -> Mode {
         // SeqCst: pairs with the fence in `begin_paging`; each side writes, then reads the other's.
         fence(SeqCst);
         // Acquire: pairs with `end_paging`, so the caller sees which pages were left unmapped.
-        self.0.load(Acquire) & PAGING != 0
+        match self.0.load(Acquire) & (PAGING | GAPS) {
+            0 => Mode::Fitting,
+            GAPS => Mode::FittingWithGaps,
+            _ => Mode::Paging,
+        }
     }
 
     /// Whether every call that entered before paging began has left.
@@ -82,12 +101,13 @@ impl Gate {
     }
 
     /// Leaves paging mode, unless a pass other than the caller's `own` is still held.
-    pub fn end_paging(&self, own: Option<&Pass<'_>>) -> bool {
+    pub fn end_paging(&self, own: Option<&Pass<'_>>, has_gaps: bool) -> bool {
         let alone = PAGING + own.map_or(0, |pass| pass.count);
+        let fitting = alone - PAGING + u64::from(has_gaps) * GAPS;
         // Release: pairs with `try_enter`, whose caller then launches on the memory put in place.
         // Relaxed on failure: the caller just stays in paging mode.
         self.0
-            .compare_exchange(alone, alone - PAGING, Release, Relaxed)
+            .compare_exchange(alone, fitting, Release, Relaxed)
             .is_ok()
     }
 
@@ -138,10 +158,21 @@ mod tests {
         let (own, other) = (gate.try_enter().unwrap(), gate.try_enter().unwrap());
         assert!(!early.is_tracked() && own.is_tracked() && !gate.untracked_have_left());
         drop(early);
-        assert!(gate.untracked_have_left() && !gate.end_paging(Some(&own)));
+        assert!(gate.untracked_have_left() && !gate.end_paging(Some(&own), false));
         drop(other);
-        assert!(gate.end_paging(Some(&own)));
+        assert!(gate.end_paging(Some(&own), false));
         assert!(!gate.try_enter().unwrap().is_tracked());
+    }
+
+    #[test]
+    fn gaps_last_until_paging_begins_again() {
+        let gate = Gate::new();
+        for (has_gaps, mode) in [(true, Mode::FittingWithGaps), (false, Mode::Fitting)] {
+            gate.begin_paging();
+            assert_eq!(gate.mode_after_report(), Mode::Paging);
+            assert!(gate.end_paging(None, has_gaps) && !gate.is_paging());
+            assert_eq!(gate.mode_after_report(), mode);
+        }
     }
 
     #[test]

@@ -9,7 +9,7 @@ use loom::cell::Cell;
 use loom::sync::Arc;
 use loom::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use loom::thread;
-use ulms_core::gate::Gate;
+use ulms_core::gate::{Gate, Mode};
 use ulms_loom_tests::{explore, spawn_with};
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ fn no_untracked_launch_overlaps_paging() {
         device.gate.begin_paging();
         if device.gate.untracked_have_left() {
             device.move_out_and_back();
-            device.gate.end_paging(None);
+            device.gate.end_paging(None, false);
         }
         for launcher in launchers {
             launcher.join().unwrap();
@@ -74,10 +74,10 @@ fn paging_does_not_end_under_another_threads_pass() {
         device.gate.begin_paging();
         let launcher = spawn_with(&device, |device| {
             let pass = device.gate.try_enter().unwrap();
-            assert_eq!(device.gate.is_paging_after_report(), pass.is_tracked());
+            assert_eq!(device.gate.mode_after_report() == Mode::Paging, pass.is_tracked());
         });
         let own = device.gate.try_enter().unwrap();
-        while !device.gate.end_paging(Some(&own)) {
+        while !device.gate.end_paging(Some(&own), false) {
             thread::yield_now();
         }
         launcher.join().unwrap();
@@ -90,7 +90,7 @@ fn a_report_reaches_the_pager_by_one_way_or_the_other() {
         let device = Arc::new(Device::default());
         let reporter = spawn_with(&device, |device| {
             device.reported.store(true, Relaxed);
-            device.gate.is_paging_after_report()
+            device.gate.mode_after_report() == Mode::Paging
         });
         device.gate.begin_paging();
         let found_by_pager = device.reported.load(Relaxed);
@@ -105,9 +105,9 @@ fn a_reporter_that_finds_paging_over_sees_its_result() {
         device.gate.begin_paging();
         let pager = spawn_with(&device, |device| {
             device.move_out_and_back();
-            assert!(device.gate.end_paging(None));
+            assert!(device.gate.end_paging(None, false));
         });
-        if !device.gate.is_paging_after_report() {
+        if device.gate.mode_after_report() != Mode::Paging {
             assert_eq!(device.memory.get(), Memory::InPlace);
         }
         pager.join().unwrap();

@@ -54,9 +54,9 @@ impl<Slot> SpareSlots<Slot> {
     }
 
     /// The least valuable slot, if `is_wanted` accepts it.
-    pub fn pop_if(&mut self, is_wanted: impl FnOnce(&Slot) -> bool) -> Option<Slot> {
-        let first = self.ranked.first_entry();
-        let (slot, page) = first.filter(|first| is_wanted(&first.get().0))?.remove();
+    pub fn pop_if(&mut self, is_wanted: impl FnOnce(&mut Slot) -> bool) -> Option<Slot> {
+        let mut first = self.ranked.first_entry()?;
+        let (slot, page) = is_wanted(&mut first.get_mut().0).then(|| first.remove())?;
         page.and_then(|page| self.copies.remove(&page));
         Some(slot)
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ulms_core::trace::Record;
 use ulms_settings::Counters;
@@ -45,3 +45,9 @@ pub fn count_free(range: &Range<u64>) {
         address: range.start,
     });
 }
+
+/// Adds to a statistic and to its peak.
+pub fn count_up(now: &AtomicU64, peak: &AtomicU64, bytes: u64) {
+    peak.fetch_max(now.fetch_add(bytes, Relaxed) + bytes, Relaxed);
+}
+

@@ -82,7 +82,7 @@ fn tensor_activated(address: u64, bytes: u64) {
         note(Record::Activate { address, bytes });
         if heeds(Analysis::AllHints) {
             // While the job fits, the paged engine has nothing to fetch.
-            if unified::is_chosen() || GATE.seems_to_be_paging() {
+            if unified::is_chosen() || GATE.is_paging() {
                 HINTS.activate(range, &enter());
             }
             factor::note(Evidence::Activation);

@@ -81,7 +81,7 @@ impl Function {
         if let (Operands::Gemm(layout), true) = (self.operands, unified::is_chosen()) {
             current_gemm::set(layout.operands(arguments).unwrap_or(NO_OPERANDS));
         }
-        let is_wanted = || GATE.seems_to_be_paging() || captures::is_any_under_way();
+        let is_wanted = || GATE.is_paging() || captures::is_any_under_way();
         let get_attribute = || is_wanted().then(|| attribute_getter_beside(target))?;
         // SAFETY: the caller's.
         if let Some(batches) = unsafe { self.operands.batches(arguments, get_attribute) } {

@@ -102,7 +102,7 @@ impl State {
         }
         self.provide(ordinal, &fresh).inspect_err(|_| {
             self.vacate(range);
-            self.mode.tidy_soon();
+            self.transitions.tidy_soon();
         })?;
         Ok(())
     }
@@ -119,7 +119,7 @@ impl State {
         let mut unneeded = Vec::new();
         device.arena.vacate(range, |page| unneeded.push(page));
         for page in unneeded {
-            self.mode.unanchor_from_start(page, device);
+            self.transitions.unanchor_from_start(page, device);
             if device.pager.is_some() || device.backing.contains_key(&page) {
                 device.spare.insert(page);
             }
@@ -224,7 +224,7 @@ impl Locked {
             self.wait_for_users_of(placed.start)
                 .inspect_err(|_| self.allocations.deferred.push(placed.clone()))?;
             self.recycle(&placed);
-            self.mode.tidy_soon();
+            self.transitions.tidy_soon();
         }
         Ok(())
     }
@@ -259,7 +259,7 @@ pub fn free_bytes(context: Context, free_on_card: u64) -> Result<u64> {
     let mut state = lock();
     state.reclaim_finished();
     let device = state.device(ordinal)?;
-    let idle_frames = device.stock.frames.saturating_sub(device.needed_pages()) as u64;
+    let idle_frames = device.tiers.card.frames().saturating_sub(device.needed_pages()) as u64;
     let in_budget = device.frame_limit().saturating_sub(device.needed_pages()) as u64;
     Ok((in_budget * device.page_bytes).min(free_on_card + idle_frames * device.page_bytes))
 }

@@ -7,7 +7,8 @@ use ulms_settings::Engine;
 use super::device::Device;
 use super::moves::Mapped;
 use super::state::{State, lock};
-use super::{stock, worker};
+use super::{memory, worker};
+use crate::gate::GATE;
 use crate::driver::{self, Context, RelaxedCapture, Result};
 use crate::runtime::settings;
 
@@ -33,7 +34,7 @@ pub fn serves(context: Context) -> Result<bool> {
         let _relaxed = RelaxedCapture::begin();
         match Device::open(ordinal, context) {
             Ok(mut device) => {
-                device.pager = (!state.mode.is_fitting()).then(|| Pager::new(device.page_bytes));
+                device.pager = GATE.is_paging().then(|| Pager::new(device.page_bytes));
                 state.devices.insert(ordinal, device);
             }
             Err(cause) => {
@@ -77,7 +78,7 @@ pub fn open_to_devices(owner: CUdevice, peers: impl IntoIterator<Item = CUdevice
                 .backing
                 .iter()
                 .filter(|(_, backing)| backing.mapped != Mapped::Nothing);
-            mapped.try_for_each(|(&page, _)| stock::grant(page, device.page_bytes, &access))?;
+            mapped.try_for_each(|(&page, _)| memory::grant(page, device.page_bytes, &access))?;
             device.access = device.access.iter().copied().chain(access).collect();
             Result::Ok(())
         })?;
@@ -99,7 +100,7 @@ pub fn around_end_of(context: Context, end: impl FnOnce() -> Result<bool>) -> Re
         state.reclaim_all_of(context);
         state.free_all_of(context);
         state.remove_foreign_of(context);
-        state.mode.forget_context(context);
+        state.transitions.forget_context(context);
         state.fences.events.forget(context);
         state.scanners.retain(|scanner| scanner.context != context);
         state.contexts.retain(|(known, _)| *known != context);

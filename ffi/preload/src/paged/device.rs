@@ -13,7 +13,8 @@ use ulms_settings::{Amount, Size};
 
 use super::moves::{Backing, Mapped};
 use super::packing::Packer;
-use super::stock::{self, Stock};
+use super::memory;
+use super::tiers::{Tiers};
 use crate::driver::{self, Context, Result, device_attribute, output};
 use crate::runtime::settings;
 use crate::statistics::counters;
@@ -102,7 +103,7 @@ pub struct Device {
     /// Pages for handles that the program has created but not yet mapped.
     pub promised_pages: usize,
     pub arena: Arena,
-    pub stock: Stock,
+    pub tiers: Tiers,
     /// Has no entry for a page with no memory, or one that is moving.
     pub backing: FxHashMap<u64, Backing>,
     /// Pages that no allocation needs, but that we still keep: while the job fits, mapped for the next
@@ -149,7 +150,7 @@ impl Device {
         let addresses = addresses_of(ordinal)
             .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
         let aliases = addresses.end - (addresses.end - addresses.start) / 4;
-        let stock = Stock::new(ordinal, page_bytes, aliases..addresses.end)
+        let tiers = Tiers::new(ordinal, page_bytes, aliases..addresses.end)
             .map_err(|_| "the driver cannot map host memory into it")?;
         log!(
             Info,
@@ -168,7 +169,7 @@ impl Device {
             promised_pages: 0,
             // The gap makes an address just before the first allocation ours too.
             arena: Arena::new(addresses.start + page_bytes..aliases, page_bytes),
-            stock,
+            tiers,
             backing: FxHashMap::default(),
             spare: BTreeSet::new(),
             access: [driver::access_for(ordinal)].into(),
@@ -197,17 +198,17 @@ impl Device {
     }
 
     pub fn usable_frames(&self) -> usize {
-        self.stock.frames.min(self.frame_limit())
+        self.tiers.card.frames().min(self.frame_limit())
     }
 
     /// The pages that can be had with no more pinning.
     pub fn room(&self) -> usize {
-        (self.frame_limit() + self.stock.slots.saturating_sub(LEAST_SPARE_SLOTS))
+        (self.frame_limit() + self.tiers.host.slots().saturating_sub(LEAST_SPARE_SLOTS))
             .saturating_sub(self.needed_pages())
     }
 
     pub fn slot_limit(&self) -> usize {
-        self.stock.slots
+        self.tiers.host.slots()
             + (HOST_LIMIT.saturating_sub(counters().host_bytes.load(Relaxed)) / self.page_bytes)
                 as usize
     }
@@ -241,21 +242,20 @@ impl Device {
     pub fn stock_up(&mut self, context: Context) -> Result {
         self.check_room_for(0)?;
         let frames_wanted = (self.needed_pages() + self.spare.len()).min(self.frame_limit());
-        if frames_wanted > self.stock.frames {
+        if frames_wanted > self.tiers.card.frames() {
             // Other processes may have taken some of the card since the budget was set.
             let affordable = context.memory()?.0.saturating_sub(self.reserve) / self.page_bytes;
-            self.stock
-                .add_frames((frames_wanted - self.stock.frames).min(affordable as usize));
+            self.tiers.card.add((frames_wanted - self.tiers.card.frames()).min(affordable as usize));
         }
         let (required, wanted) = self.slots_wanted();
-        if wanted > self.stock.slots && required <= self.slot_limit() {
-            let missing = wanted.min(self.slot_limit()) - self.stock.slots;
+        if wanted > self.tiers.host.slots() && required <= self.slot_limit() {
+            let missing = wanted.min(self.slot_limit()) - self.tiers.host.slots();
             if missing > 0 {
-                self.stock.add_slots(missing, context);
+                self.tiers.host.add(missing, context);
             }
         }
         self.announce_capacity();
-        if self.stock.slots >= required {
+        if self.tiers.host.slots() >= required {
             Ok(())
         } else {
             Err(CUDA_ERROR_OUT_OF_MEMORY)
@@ -263,7 +263,7 @@ impl Device {
     }
 
     pub fn announce_capacity(&mut self) {
-        let ((frames, copies), slots) = (self.share_for_pager(), self.stock.slots);
+        let ((frames, copies), slots) = (self.share_for_pager(), self.tiers.host.slots());
         if let Some(pager) = &mut self.pager {
             pager.set_capacity(frames, slots);
             pager.set_copies_in_flight(copies);
@@ -292,20 +292,20 @@ impl Device {
     /// Maps frames under `pages`, which ascend, with no pager. False if there are too few.
     pub fn back_directly(&mut self, pages: &[u64]) -> Result<bool> {
         let limit = self.frame_limit();
-        while self.stock.free_frames.len() < pages.len() + self.stock.frames.saturating_sub(limit) {
+        while self.tiers.card.free.len() < pages.len() + self.tiers.card.frames().saturating_sub(limit) {
             let Some(&page) = self.spare.last() else {
                 return Ok(false);
             };
             self.strip(page)?;
         }
-        self.stock.shed_frames(limit);
+        self.tiers.card.shed(limit);
         let page_bytes = self.page_bytes;
         // Granting access is the slow part, and one call serves a whole run.
         let mapped = pages
             .chunk_by(|page, next| page + page_bytes == *next)
             .try_for_each(|run| {
                 run.iter().try_for_each(|&page| self.map_free_frame(page))?;
-                stock::grant(run[0], run.len() as u64 * page_bytes, &self.access)
+                memory::grant(run[0], run.len() as u64 * page_bytes, &self.access)
             });
         if mapped.is_err() {
             pages.iter().for_each(|&page| _ = self.strip(page));
@@ -314,13 +314,10 @@ impl Device {
     }
 
     fn map_free_frame(&mut self, page: u64) -> Result {
-        let frame = *self
-            .stock
-            .free_frames
-            .last()
-            .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-        frame.memory.map(page, self.page_bytes)?;
-        let frame = self.stock.free_frames.pop();
+        let free = &mut self.tiers.card.free;
+        let frame = free.last().ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+        frame.memory().map(page, self.page_bytes)?;
+        let frame = free.pop();
         self.backing.insert(
             page,
             Backing {
@@ -333,21 +330,21 @@ impl Device {
     }
 
     /// Best done while the link is idle, since each mapping waits for it. A move makes up for a failure.
-    pub fn map_aliases(&mut self, ordinal: CUdevice) {
+    pub fn map_aliases(&mut self) {
         let in_use = self.backing.values_mut().filter_map(|it| it.frame.as_mut());
-        let mut frames = in_use.chain(&mut self.stock.free_frames);
-        let _ = frames.try_for_each(|frame| frame.alias(self.page_bytes, ordinal).map(drop));
+        let mut frames = in_use.chain(&mut self.tiers.card.free);
+        let _ = frames.try_for_each(|frame| frame.map_alias().map(drop));
     }
 
     /// Takes all memory from a page that nothing is using.
     pub fn strip(&mut self, page: u64) -> Result {
         if let Some(backing) = self.backing.get_mut(&page) {
             backing.show(Mapped::Nothing, page, self.page_bytes, &[])?;
-            self.stock.free_frames.extend(backing.frame);
-            self.stock.free_slots.extend(backing.slot);
+            self.tiers.card.free.extend(backing.frame.take());
+            self.tiers.host.free.extend(backing.slot.take());
             self.backing.remove(&page);
         }
-        self.stock.free_slots.forget(page);
+        self.tiers.host.free.forget(page);
         self.spare.remove(&page);
         Ok(())
     }
@@ -374,7 +371,7 @@ impl Device {
     /// Gives back to the driver whatever the allocations do not need. There must be no pager.
     pub fn shed(&mut self) {
         self.strip_spares();
-        self.stock.shed_frames(self.needed_pages());
-        self.stock.shed_slots(self.slots_wanted().1);
+        self.tiers.card.shed(self.needed_pages());
+        self.tiers.host.shed(self.slots_wanted().1);
     }
 }

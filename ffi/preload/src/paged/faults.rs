@@ -5,6 +5,7 @@ use std::sync::Once;
 use cuda_sys_shim::cuda::*;
 use ulms_settings::variable::MAP_ALL_FOR;
 
+use crate::gate::GATE;
 use super::state::{State, lock};
 
 const MOST_NAMES: usize = 8;
@@ -21,7 +22,7 @@ impl State {
     /// Call before the fences of the broken context are retired.
     pub fn explain_illegal_address(&self) {
         static ONCE: Once = Once::new();
-        if self.mode.is_fitting() {
+        if !GATE.is_paging() {
             return;
         }
         ONCE.call_once(|| {

@@ -10,7 +10,8 @@ use ulms_core::disjoint;
 use ulms_core::tables::Targets;
 
 use super::state::{Locked, State, lock};
-use super::stock::count_up;
+use crate::statistics::count_up;
+use crate::gate::GATE;
 use crate::blocks;
 use crate::driver::{Context, RelaxedCapture, Result};
 use crate::statistics::counters;
@@ -60,7 +61,7 @@ impl State {
         }
         self.remove_foreign_in(&range);
         blocks::widen_window(&range);
-        if new.kind == Foreign::Device && !self.mode.is_fitting() {
+        if new.kind == Foreign::Device && GATE.is_paging() {
             self.tables.add(range.clone(), Targets::Unknown);
         }
         if let Some(device) = new
@@ -153,11 +154,11 @@ impl Locked {
     fn give_up_frames(&mut self, ordinal: CUdevice) -> Result {
         let _relaxed = RelaxedCapture::begin();
         self.provide(ordinal, &[])?;
-        if !self.mode.is_fitting() && self.finish_starting() {
+        if GATE.is_paging() && self.finish_starting() {
             // If running kernels hold the frames, the worker sheds them later.
             let surplus = |state: &mut State| {
                 (state.device(ordinal))
-                    .map_or(0, |it| it.stock.frames.saturating_sub(it.frame_limit()))
+                    .map_or(0, |it| it.tiers.card.frames().saturating_sub(it.frame_limit()))
             };
             self.wait_until(|state| surplus(state) == 0, surplus)?;
         }

@@ -23,7 +23,7 @@ use super::anchors::Anchor;
 use super::foreign::Foreign;
 use super::moves::Mapped;
 use super::state::lock;
-use super::stock::{self, Memory};
+use super::memory::{self, Memory};
 use crate::driver::{self, Context, RelaxedCapture, Result, output};
 use crate::runtime;
 
@@ -96,10 +96,9 @@ pub fn export(memory: &Description) -> Result<CUipcMemHandle> {
 }
 
 fn frame_at(page: u64) -> Result<Memory> {
-    let backing = lock().device_at(page)?.backing.get(&page).copied();
-    backing
+    (lock().device_at(page)?.backing.get(&page))
         .filter(|backing| backing.mapped == Mapped::Frame)
-        .and_then(|backing| Some(backing.frame?.memory))
+        .and_then(|backing| Some(backing.frame.as_ref()?.memory()))
         .ok_or(CUDA_ERROR_OUT_OF_MEMORY)
 }
 
@@ -279,7 +278,7 @@ pub fn forget_context(context: Context) {
 
 fn unreserve(reserved: &Range<u64>, mapped_bytes: u64) -> Result {
     if mapped_bytes > 0 {
-        stock::unmap(reserved.start, mapped_bytes)?;
+        memory::unmap(reserved.start, mapped_bytes)?;
     }
     // SAFETY: our own reservation, now empty.
     unsafe { cuMemAddressFree(reserved.start, (reserved.end - reserved.start) as usize) }.check()

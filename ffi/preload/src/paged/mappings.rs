@@ -17,7 +17,7 @@ use super::allocations::Owner;
 use super::device::{ordinal_at, owns};
 use super::foreign::{Foreign, ForeignRange};
 use super::state::lock;
-use super::stock::{self, Memory};
+use super::memory::{self, Memory};
 use crate::driver::{self, Context, RelaxedCapture, Result, output};
 use crate::{blocks, runtime};
 
@@ -238,7 +238,7 @@ pub fn unmap(range: Range<u64>, forward: impl FnOnce() -> Result) -> Result {
         if let Some(index) = mappings.stranded.iter().position(|(it, _)| *it == part) {
             mappings.stranded.remove(index);
         } else if owns(part.start) && !mappings.is_paged(handle) {
-            stock::unmap(part.start, part.end - part.start)?;
+            memory::unmap(part.start, part.end - part.start)?;
             lock().remove_foreign_in(&part);
         }
         mappings.mapped.remove(&part.start);
@@ -259,7 +259,7 @@ pub fn set_access(range: Range<u64>, access: &[CUmemAccessDesc]) -> Result {
         .into_iter()
         .try_for_each(|(part, handle)| match mappings.is_paged(handle) {
             true => super::open_to_devices(owner, driver::devices_granted(access)),
-            false => stock::grant(part.start, part.end - part.start, access),
+            false => memory::grant(part.start, part.end - part.start, access),
         })
 }
 
@@ -340,7 +340,7 @@ impl Mappings {
                 .into_iter()
                 .for_each(|gone| state.vacate(&gone.placed)),
         }
-        state.mode.tidy_soon();
+        state.transitions.tidy_soon();
         self.handles.remove(&handle);
         Ok(())
     }

@@ -28,7 +28,8 @@ mod reach;
 mod relocation;
 mod scanner;
 mod state;
-mod stock;
+mod memory;
+mod tiers;
 mod traffic;
 mod worker;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::epoch::enter;
-use ulms_core::gate::Pass;
+use ulms_core::gate::{Mode, Pass};
 use ulms_core::paging::Pager;
 use ulms_core::tables::Tables;
 use ulms_settings::Size;
@@ -32,13 +32,11 @@ const TIDY_DELAY: Duration = Duration::from_millis(200);
 
 /// Only read for the summary at exit, so Relaxed is enough.
 static HAS_PAGED: AtomicBool = AtomicBool::new(false);
-/// Paging has ended with some dead pages left unmapped. Set before the gate leaves paging mode and
-/// read after asking the gate, so the gate orders it.
-static HAS_GAPS: AtomicBool = AtomicBool::new(false);
 
+/// What leads up to a change of the gate's mode. That changes only under the state's lock.
 #[derive(Default)]
-pub struct Mode {
-    phase: Phase,
+pub struct Transitions {
+    start: Option<Start>,
     times_begun: u32,
     /// Threads that are finishing the start. They let go of the lock, and paging must not end then.
     finishers: usize,
@@ -46,15 +44,7 @@ pub struct Mode {
     tidy_at: Option<Instant>,
 }
 
-#[derive(Default)]
-enum Phase {
-    #[default]
-    Fitting,
-    /// Work that the pager never saw may still be running, so the pages of that time stay put.
-    Starting(Start),
-    Paging,
-}
-
+/// Work that the pager never saw may still be running, so the pages of that time stay put.
 #[derive(Default)]
 struct Start {
     anchored: BTreeSet<u64>,
@@ -65,11 +55,7 @@ struct Start {
     ran_blind: bool,
 }
 
-impl Mode {
-    pub fn is_fitting(&self) -> bool {
-        matches!(self.phase, Phase::Fitting)
-    }
-
+impl Transitions {
     pub fn note_move(&mut self) {
         self.quiet_operations = 0;
     }
@@ -81,10 +67,10 @@ impl Mode {
     }
 
     pub fn forget_context(&mut self, context: Context) {
-        if let Phase::Starting(Start {
+        if let Some(Start {
             barrier: Some(barrier),
             ..
-        }) = &mut self.phase
+        }) = &mut self.start
         {
             barrier.retain(|(owner, _)| *owner != context);
         }
@@ -92,7 +78,7 @@ impl Mode {
 
     /// The start's anchor on a page goes when its last allocation does.
     pub fn unanchor_from_start(&mut self, page: u64, device: &mut Device) {
-        if let (Phase::Starting(start), Some(pager)) = (&mut self.phase, &mut device.pager)
+        if let (Some(start), Some(pager)) = (&mut self.start, &mut device.pager)
             && start.anchored.remove(&page)
         {
             pager.unanchor(page..page + device.page_bytes);
@@ -133,7 +119,6 @@ impl State {
 
     fn begin_paging(&mut self) {
         GATE.begin_paging();
-        HAS_GAPS.store(false, Relaxed);
         let mut start = Start::default();
         for device in self.devices.values_mut() {
             device.strip_spares();
@@ -154,15 +139,15 @@ impl State {
             device.announce_capacity();
         }
         self.apply_anchors();
-        self.mode.phase = Phase::Starting(start);
-        self.mode.times_begun += 1;
-        self.mode.note_move();
+        self.transitions.start = Some(start);
+        self.transitions.times_begun += 1;
+        self.transitions.note_move();
         worker::wake();
     }
 
     /// Whether the work queued before paging began has finished.
     fn has_passed_barrier(&mut self) -> bool {
-        let Phase::Starting(start) = &mut self.mode.phase else {
+        let Some(start) = &mut self.transitions.start else {
             return true;
         };
         if start.barrier.is_none()
@@ -190,10 +175,10 @@ impl State {
 
     /// Counts an operation, and ends paging if the job has not needed it for a while.
     pub fn end_paging_if_quiet(&mut self, pass: &Pass<'_>) {
-        self.mode.quiet_operations += 1;
-        let quiet = self.mode.quiet_operations;
+        self.transitions.quiet_operations += 1;
+        let quiet = self.transitions.quiet_operations;
         if quiet.is_multiple_of(QUIET_WHEN_FITTING) {
-            let long = QUIET_WITH_GAPS << (2 * self.mode.times_begun.saturating_sub(1)).min(8);
+            let long = QUIET_WITH_GAPS << (2 * self.transitions.times_begun.saturating_sub(1)).min(8);
             if self.does_everything_fit() || quiet.is_multiple_of(long) {
                 self.end_paging(Some(pass));
             }
@@ -209,7 +194,7 @@ impl State {
     fn end_paging(&mut self, pass: Option<&Pass<'_>>) {
         let is_ready = |device: &Device| {
             let is_settled = |pager: &Pager| pager.is_idle() && pager.live_pages_resident();
-            device.stock.frames <= device.frame_limit()
+            device.tiers.card.frames() <= device.frame_limit()
                 && device.spare.is_empty()
                 && device.pager.as_ref().is_none_or(is_settled)
                 && device
@@ -217,7 +202,7 @@ impl State {
                     .values()
                     .all(|backing| backing.mapped != Mapped::Slot)
         };
-        if self.mode.is_fitting() || self.mode.finishers > 0 || !self.devices.values().all(is_ready)
+        if !GATE.is_paging() || self.transitions.finishers > 0 || !self.devices.values().all(is_ready)
         {
             return;
         }
@@ -240,13 +225,12 @@ impl State {
                 .occupied_pages()
                 .all(|page| has_frame(device, page))
         };
-        HAS_GAPS.store(self.devices.values().any(has_gaps), Relaxed);
-        if !GATE.end_paging(pass) {
+        if !GATE.end_paging(pass, self.devices.values().any(has_gaps)) {
             return;
         }
         for device in self.devices.values_mut() {
             device.pager = None;
-            device.stock.free_slots.extend(
+            device.tiers.host.free.extend(
                 device
                     .backing
                     .values_mut()
@@ -256,19 +240,19 @@ impl State {
         }
         self.fences.abandon();
         self.tables = Tables::default();
-        if let Phase::Starting(start) = std::mem::take(&mut self.mode.phase) {
+        if let Some(start) = std::mem::take(&mut self.transitions.start) {
             (start.barrier.into_iter().flatten()).for_each(|(_, event)| event.destroy());
         }
-        self.mode.tidy_soon();
+        self.transitions.tidy_soon();
         log!(Info, "the job fits again; paging has stopped");
     }
 
     /// Gives freed memory back if it is time. Returns how long until it is.
     pub fn tidy_if_due(&mut self) -> Option<Duration> {
-        if self.mode.tidy_at? <= Instant::now() {
+        if self.transitions.tidy_at? <= Instant::now() {
             self.tidy();
         }
-        Some(self.mode.tidy_at?.saturating_duration_since(Instant::now()))
+        Some(self.transitions.tidy_at?.saturating_duration_since(Instant::now()))
     }
 
     pub fn tidy(&mut self) {
@@ -278,9 +262,9 @@ impl State {
             self.close_batches(|_| true);
             self.end_paging(None);
         }
-        let is_unfinished = !self.mode.is_fitting() && self.does_everything_fit()
+        let is_unfinished = GATE.is_paging() && self.does_everything_fit()
             || self.pools.has_memory_to_return();
-        self.mode.tidy_at = is_unfinished.then(|| Instant::now() + TIDY_DELAY);
+        self.transitions.tidy_at = is_unfinished.then(|| Instant::now() + TIDY_DELAY);
         self.devices
             .values_mut()
             .filter(|device| device.pager.is_none())
@@ -299,7 +283,7 @@ impl State {
     /// Makes sure that a range which may have been dead is usable again.
     pub fn revive(&mut self, range: &Range<u64>) -> Result {
         if let Some(ordinal) =
-            super::device::ordinal_at(range.start).filter(|_| self.mode.is_fitting())
+            super::device::ordinal_at(range.start).filter(|_| !GATE.is_paging())
         {
             let mut gaps = Vec::new();
             for part in self.allocations.within(range) {
@@ -343,14 +327,14 @@ impl Locked {
     /// Lets the pages from before paging move, if the work of that time has finished. Until this
     /// returns true nobody knows which memory holds addresses.
     pub fn finish_starting(&mut self) -> bool {
-        self.mode.finishers += 1;
+        self.transitions.finishers += 1;
         let has_finished = self.try_to_finish_starting();
-        self.mode.finishers -= 1;
+        self.transitions.finishers -= 1;
         has_finished
     }
 
     fn try_to_finish_starting(&mut self) -> bool {
-        let Phase::Starting(start) = &mut self.mode.phase else {
+        let Some(start) = &mut self.transitions.start else {
             return true;
         };
         let _relaxed = RelaxedCapture::begin();
@@ -364,7 +348,7 @@ impl Locked {
                 .get_or_insert(Instant::now() + START_PATIENCE)
         };
         let is_quiet = self.poll_until(deadline, State::has_passed_barrier) && self.drain().is_ok();
-        let Phase::Starting(start) = &mut self.mode.phase else {
+        let Some(start) = &mut self.transitions.start else {
             return true;
         };
         let (anchored, ran_blind) = (
@@ -386,8 +370,8 @@ impl Locked {
             }
         }
         self.load_packers();
-        (self.devices.iter_mut()).for_each(|(&ordinal, device)| device.map_aliases(ordinal));
-        self.mode.phase = Phase::Paging;
+        self.devices.values_mut().for_each(Device::map_aliases);
+        self.transitions.start = None;
         true
     }
 }
@@ -395,7 +379,7 @@ impl Locked {
 /// The framework has made a tensor.
 #[inline]
 pub fn block_created(range: Range<u64>) {
-    if owns(range.start) && (GATE.is_paging_after_report() || HAS_GAPS.load(Relaxed)) {
+    if owns(range.start) && GATE.mode_after_report() != Mode::Fitting {
         let mut state = lock();
         state.tables.clear(&range);
         match state.pager_at(range.start) {
@@ -413,7 +397,7 @@ pub fn block_created(range: Range<u64>) {
 #[inline]
 pub fn block_dropped(range: Range<u64>) {
     if owns(range.start)
-        && GATE.is_paging_after_report()
+        && GATE.mode_after_report() == Mode::Paging
         && let Ok(device) = lock().device_at(range.start)
     {
         device.forget_copies(&range);

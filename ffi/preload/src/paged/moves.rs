@@ -8,7 +8,8 @@ use ulms_core::paging::{Move, MoveKind, Pager};
 
 use super::device::Device;
 use super::packing::{Contents, Route, Step};
-use super::stock::{self, Frame, Slot};
+use super::memory;
+use super::tiers::{Frame, Slot};
 use crate::driver::{Context, Result};
 use crate::statistics::counters;
 
@@ -22,7 +23,7 @@ pub enum Mapped {
 }
 
 /// The memory that a page has. It has both kinds only during a move.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Backing {
     pub frame: Option<Frame>,
     pub slot: Option<Slot>,
@@ -39,14 +40,14 @@ impl Backing {
         access: &[CUmemAccessDesc],
     ) -> Result {
         if self.mapped != wanted && self.mapped != Mapped::Nothing {
-            stock::unmap(page, bytes)?;
+            memory::unmap(page, bytes)?;
             self.mapped = Mapped::Nothing;
         }
         if self.mapped != wanted {
             let memory = if wanted == Mapped::Frame {
-                self.frame.map(|frame| frame.memory)
+                self.frame.as_ref().map(Frame::memory)
             } else {
-                self.slot.map(|slot| slot.memory)
+                self.slot.as_ref().map(|slot| slot.extent.memory())
             };
             memory
                 .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?
@@ -64,6 +65,14 @@ pub enum Direction {
     Out,
 }
 
+/// What a page had when its move began.
+#[derive(Clone, Copy)]
+struct Before {
+    had_frame: bool,
+    had_slot: bool,
+    mapped: Mapped,
+}
+
 /// A move under way. It owns the page's memory until [`Device::end_job`].
 pub struct Job {
     pub device: CUdevice,
@@ -72,7 +81,7 @@ pub struct Job {
     route: Route,
     page_bytes: u64,
     access: Arc<[CUmemAccessDesc]>,
-    before: Backing,
+    before: Before,
     backing: Backing,
     /// It is to end with the page as it was.
     is_recalled: bool,
@@ -81,14 +90,14 @@ pub struct Job {
 impl Device {
     pub fn next_job(&mut self, device: CUdevice, context: Context) -> Option<Job> {
         let (order, route) = self.next_order()?;
-        let before = self.backing.remove(&order.page).unwrap_or_default();
-        let mut backing = before;
+        let mut backing = self.backing.remove(&order.page).unwrap_or_default();
+        let before = Before { had_frame: backing.frame.is_some(), had_slot: backing.slot.is_some(), mapped: backing.mapped };
         match order.kind {
             MoveKind::Back | MoveKind::Fetch => {
-                backing.frame = before.frame.or_else(|| self.stock.free_frames.pop())
+                backing.frame = backing.frame.or_else(|| self.tiers.card.free.pop())
             }
             MoveKind::Evict | MoveKind::MapHost => {
-                backing.slot = before.slot.or_else(|| self.take_slot(order.page))
+                backing.slot = backing.slot.or_else(|| self.take_slot(order.page))
             }
             MoveKind::Discard => {}
         }
@@ -126,7 +135,7 @@ impl Device {
             ..
         } = job;
         let (keeps_frame, keeps_slot) = match order.kind {
-            _ if !succeeded => (before.frame.is_some(), before.slot.is_some()),
+            _ if !succeeded => (before.had_frame, before.had_slot),
             MoveKind::Back | MoveKind::Fetch => (true, false),
             MoveKind::Evict | MoveKind::MapHost => (false, true),
             MoveKind::Discard => (false, false),
@@ -134,7 +143,7 @@ impl Device {
         // Memory that a failed undo left mapped must not go to another page.
         let mapped = backing.mapped;
         self.has_mapped_slots |= mapped == Mapped::Slot;
-        self.stock.free_frames.extend(
+        self.tiers.card.free.extend(
             backing
                 .frame
                 .take_if(|_| !keeps_frame && mapped != Mapped::Frame),
@@ -183,7 +192,7 @@ impl Job {
                 .frame
                 .as_mut()
                 .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-            self.route.frame = frame.alias(self.page_bytes, self.device)?;
+            self.route.frame = frame.map_alias()?;
         }
         self.show(Mapped::Nothing)
     }

@@ -14,6 +14,7 @@ use super::fences::{Claim, Lane};
 use super::reach::{FIRST_ARGUMENT, MemoryKind, Operand, Reach};
 use super::state::{Locked, State, lock};
 use super::worker;
+use crate::gate::GATE;
 use crate::driver::{Context, RelaxedCapture, Result, Stream};
 use crate::runtime;
 use crate::statistics::counters;
@@ -80,7 +81,7 @@ fn habits_of(work: &Work) -> Option<&Mutex<Habits>> {
 
 impl Locked {
     fn run(&mut self, lane: Lane, work: &Work, call: &dyn Fn() -> CUresult) -> Result {
-        if self.mode.is_fitting() {
+        if !GATE.is_paging() {
             return self.unlocked(call).check();
         }
         let device = self.note_context(lane.context)?;

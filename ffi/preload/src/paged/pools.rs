@@ -175,7 +175,7 @@ pub fn free_in_order(start: u64, stream: Stream) -> Result {
     let is_caching = |pool| state.pools.usage.get(&pool).is_some_and(|it| it.is_caching);
     let is_cached = matches!(allocation.owner, Owner::Pool(pool) if is_caching(pool));
     if !is_cached {
-        state.mode.tidy_soon();
+        state.transitions.tidy_soon();
     }
     state.pools.pending.push_back(Pending {
         is_cached,

@@ -8,7 +8,7 @@ use super::allocations::Owner;
 use super::device::owns;
 use super::mappings::{Handle, Home, Mappings, is_ours, note_real};
 use super::state::{PATIENCE, State, lock};
-use super::stock::{self, Memory};
+use super::memory::{self, Memory};
 use crate::driver::{Result, Stream, insist};
 use crate::gate::Halt;
 use crate::work::{Transfer, Work};
@@ -173,7 +173,7 @@ fn copy_into(memory: Memory, from: &Range<u64>, ordinal: CUdevice) -> Result {
         };
         let copied = context.within(|| super::run(None, Stream::LEGACY, &work, &copy).check());
         let finished = (context.synchronize()).inspect_err(|_| context.wait_out(Stream::LEGACY));
-        stock::unmap(alias.start, bytes).and(finished).and(copied)
+        memory::unmap(alias.start, bytes).and(finished).and(copied)
     });
     lock().release_addresses(&alias);
     copied

@@ -15,7 +15,7 @@ use super::anchors::Anchors;
 use super::device::{self, Device};
 use super::fences::Fences;
 use super::foreign::ForeignRanges;
-use super::mode::Mode;
+use super::mode::Transitions;
 use super::pools::Pools;
 use super::scanner::Scanner;
 use super::worker;
@@ -27,7 +27,7 @@ use crate::statistics;
 pub const PATIENCE: Duration = Duration::from_secs(3);
 /// How often a thread looks at what nobody will announce.
 pub const POLL: Duration = Duration::from_micros(50);
-/// How often a waiter takes stock of its progress, which may mean looking at many pages.
+/// How often a waiter takes tiers of its progress, which may mean looking at many pages.
 const STOCKTAKING: Duration = Duration::from_millis(100);
 /// The lock is mostly held for microseconds, and being put to sleep and woken takes longer than this.
 const SPIN: Duration = Duration::from_micros(40);
@@ -51,7 +51,7 @@ pub struct State {
     /// The allocations in which nothing dies.
     pub holds: Anchors,
     pub foreign: ForeignRanges,
-    pub mode: Mode,
+    pub transitions: Transitions,
     /// Kept only while paging.
     pub tables: Tables,
     pub scanners: Vec<Scanner>,

@@ -320,13 +320,13 @@ impl State {
         {
             device.strip_spares();
             device.balance_staging();
-            device.stock.shed_frames(device.frame_limit());
+            device.tiers.card.shed(device.frame_limit());
             let Some(&(context, _)) = self.contexts.iter().find(|(_, on)| *on == ordinal) else {
                 continue;
             };
             while let Some(job) = device.next_job(ordinal, context) {
                 traffic.accept(job);
-                self.mode.note_move();
+                self.transitions.note_move();
             }
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ulms_core::paging::{LEAST_SPARE_SLOTS, Move, MoveKind};
 
 use crate::paged::device::Device;
-use crate::paged::stock::Slot;
+use crate::paged::tiers::Slot;
 
 /// Slots are added so many bytes at a time, which several threads can pin together.
 const GROWTH_BYTES: u64 = 64 << 20;
@@ -15,19 +15,19 @@ impl Device {
     /// serve again, this pins more, but leaves half of the host limit for the other devices.
     pub fn take_slot(&mut self, page: u64) -> Option<Slot> {
         if let Some(context) = self.packer.context
-            && let Some(prospect) = self.stock.free_slots.at_risk(page)
+            && let Some(prospect) = self.tiers.host.free.at_risk(page)
             && self.packer.verdicts.is_worth_a_slot(prospect)
         {
             let most = (self.needed_pages() + LEAST_SPARE_SLOTS).min(self.slot_limit() / 2);
             let count = most
-                .saturating_sub(self.stock.slots)
+                .saturating_sub(self.tiers.host.slots())
                 .min(self.pages_for(GROWTH_BYTES));
             if count > 0 {
-                self.stock.add_slots(count, context);
+                self.tiers.host.add(count, context);
                 self.announce_capacity();
             }
         }
-        self.stock.free_slots.take_for(page)
+        self.tiers.host.free.take_for(page)
     }
 
     /// Frees a page's slot, which may spare the page its next write.
@@ -35,16 +35,16 @@ impl Device {
         if let Some((_, [digest, ..])) = slot.contents.identity.filter(|_| kind == MoveKind::Fetch)
         {
             let prospect = self.packer.verdicts.note_fetch(page, digest);
-            self.stock.free_slots.keep(slot, page, prospect);
+            self.tiers.host.free.keep(slot, page, prospect);
         } else {
-            self.stock.free_slots.extend([slot]);
+            self.tiers.host.free.extend([slot]);
         }
     }
 
     /// A block has been dropped, so its pages will not come back as they left.
     pub fn forget_copies(&mut self, range: &Range<u64>) {
         for page in self.arena.pages_of(range) {
-            self.stock.free_slots.forget(page);
+            self.tiers.host.free.forget(page);
             self.packer.verdicts.note_drop(page);
         }
     }
@@ -60,8 +60,7 @@ impl Device {
             && let Some(pager) = &self.pager
         {
             let needed = self.slots_wanted().1.max(pager.slots_in_use());
-            self.stock
-                .shed_slots(needed.max(self.stock.slots.saturating_sub(surplus)));
+            self.tiers.host.shed(needed.max(self.tiers.host.slots().saturating_sub(surplus)));
             self.announce_capacity();
         }
     }

@@ -19,7 +19,8 @@ pub use self::buffer::Kernel;
 pub use self::route::{Contents, Route, Step};
 use super::device::Device;
 use super::state::State;
-use super::stock::{self, Frame};
+use super::memory;
+use super::tiers::{Frame};
 use crate::driver::{self, Context};
 use crate::runtime::settings;
 
@@ -86,7 +87,7 @@ impl Device {
     fn buffers_wanted(&mut self) -> usize {
         let (frames, pages) = (self.usable_frames(), self.needed_pages());
         let room = frames.checked_sub(pages).unwrap_or_else(|| {
-            (frames + self.stock.slots).saturating_sub(pages + LEAST_SPARE_SLOTS)
+            (frames + self.tiers.host.slots()).saturating_sub(pages + LEAST_SPARE_SLOTS)
         });
         let most = self.most_buffers();
         let packer = &mut self.packer;
@@ -96,7 +97,7 @@ impl Device {
             .useful
             .is_some_and(|(_, at)| at.elapsed() > SURVEY_INTERVAL)
         {
-            let slots = self.backing.values().filter_map(|backing| backing.slot);
+            let slots = self.backing.values().filter_map(|backing| backing.slot.as_ref());
             // The slots of moves under way are not in sight.
             let packed = slots.filter(|slot| slot.contents.is_packed()).count() + packer.borrowed
                 - packer.idle.len();
@@ -120,21 +121,20 @@ impl Device {
             .idle
             .extend(packer.withdrawn.extract_if(.., has_left));
         self.return_staging(wanted);
-        let (packer, stock) = (&mut self.packer, &mut self.stock);
+        let (packer, free) = (&mut self.packer, &mut self.tiers.card.free);
         while packer.borrowed < wanted.min(packer.claimed)
-            && let Some(&frame) = stock.free_frames.last()
+            && let Some(frame) = free.last()
             && let Some(mut buffer) = packer.unbacked.pop_if(|buffer| {
                 let access = buffer.context.device().map(driver::access_for);
                 access
                     .and_then(|access| {
-                        frame
-                            .memory
+                        frame.memory()
                             .map_for(buffer.address, self.page_bytes, &[access])
                     })
                     .is_ok()
             })
+            && let Some(frame) = free.pop()
         {
-            stock.free_frames.pop();
             buffer.has_tail = false;
             packer.idle.push((buffer, frame));
             packer.borrowed += 1;
@@ -146,11 +146,11 @@ impl Device {
     pub fn return_staging(&mut self, most: usize) -> bool {
         let packer = &mut self.packer;
         let is_unmapped =
-            |(buffer, _): &mut Staging| stock::unmap(buffer.address, self.page_bytes).is_ok();
+            |(buffer, _): &mut Staging| memory::unmap(buffer.address, self.page_bytes).is_ok();
         while packer.borrowed > most
             && let Some((buffer, frame)) = packer.idle.pop_if(is_unmapped)
         {
-            self.stock.free_frames.push(frame);
+            self.tiers.card.free.push(frame);
             packer.unbacked.push(buffer);
             packer.borrowed -= 1;
         }
@@ -211,7 +211,7 @@ impl State {
             }
             packer.context = Some(context);
             if packer.addresses.is_empty() {
-                packer.addresses = device.stock.reserve_aliases(MOST_BUFFERS);
+                packer.addresses = device.tiers.reserve_aliases(MOST_BUFFERS);
             }
             match Buffer::load(context, &packer.addresses, device.page_bytes) {
                 Ok(buffers) => packer.unbacked = buffers,
@@ -242,7 +242,7 @@ impl State {
                 device.return_staging(0);
                 device.packer.idle.clear();
                 device.packer.unbacked.clear();
-                device.stock.frames -= std::mem::take(&mut device.packer.borrowed);
+                device.packer.borrowed = 0;
                 device.claim_for_staging(0);
             }
         }

@@ -16,7 +16,8 @@ use super::buffer::{Fingerprint, Kernel, Report};
 use crate::driver::{Context, Event, Result, Stream};
 use crate::paged::device::Device;
 use crate::paged::moves::Direction;
-use crate::paged::stock::{self, Slot};
+use crate::paged::memory;
+use crate::paged::tiers::{Slot};
 use crate::statistics::counters;
 
 /// A kernel that has not started by now may be stuck behind one that waits for the host.
@@ -76,7 +77,7 @@ impl Device {
             self.backing
                 .get(&order.page)
                 .filter(|_| is_read)?
-                .slot?
+                .slot.as_ref()?
                 .contents,
         )
     }
@@ -120,7 +121,7 @@ impl Device {
         let saved = bytes.saturating_sub(route.bytes_copied);
         let counter = match kind {
             _ if !succeeded => return,
-            MoveKind::Discard => return self.stock.free_slots.forget(page),
+            MoveKind::Discard => return self.tiers.host.free.forget(page),
             MoveKind::MapHost if route.bytes_copied > 0 => return packer.verdicts.note_loss(page),
             MoveKind::Back | MoveKind::MapHost => return,
             MoveKind::Evict if route.bytes_copied == 0 => {
@@ -164,9 +165,9 @@ impl Route {
             None => (self.frame, self.order.data.runs(self.page_bytes).collect()),
         };
         let (to, from) = if is_out {
-            (slot.alias, device)
+            (slot.extent.alias(), device)
         } else {
-            (device, slot.alias)
+            (device, slot.extent.alias())
         };
         runs.into_iter().try_for_each(|run| {
             self.bytes_copied += run.end - run.start;
@@ -193,7 +194,7 @@ impl Route {
         let (buffer, _) = self.staging.as_mut()?;
         let Move { kind, data, .. } = self.order;
         let page = if kind == MoveKind::MapHost {
-            slot.alias
+            slot.extent.alias()
         } else {
             self.frame
         };
@@ -258,14 +259,14 @@ impl Route {
 
     fn unpack_on_host(&self, slot: &Slot) -> Result {
         log!(Debug, "the host unpacks the page at {:#x}", self.order.page);
-        stock::grant(
-            slot.alias,
+        memory::grant(
+            slot.extent.alias(),
             self.page_bytes,
-            &[slot.memory.access_at_home()?],
+            &[slot.extent.memory().access_at_home()?],
         )?;
         // SAFETY: the host has just been given access, and the move owns the slot.
         let page = unsafe {
-            std::slice::from_raw_parts_mut(slot.alias as *mut u8, self.page_bytes as usize)
+            std::slice::from_raw_parts_mut(slot.extent.alias() as *mut u8, self.page_bytes as usize)
         };
         let packed = page[..slot.contents.packed_bytes.unwrap_or(0) as usize].to_vec();
         format::unpack(&packed, self.order.data, page).ok_or_else(|| {
