@@ -28,3 +28,4 @@ mod recycler;
 pub mod ring;
 mod sync;
 pub mod trace;
+pub mod tuning;

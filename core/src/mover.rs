@@ -6,7 +6,7 @@
 
 use alloc::collections::VecDeque;
 
-use crate::paging::{GRANTS_IN_A_BATCH, OUTBOUND_BYTES};
+use crate::tuning::TUNING;
 
 /// What an executor is to do with a move, which it knows as a `Job`.
 #[derive(Debug, PartialEq, Eq)]
@@ -79,7 +79,7 @@ impl<Job> Mover<Job> {
 
     /// Lets one batch of mappings go. They may block, so take the pager's latest orders first.
     pub fn open_batch(&mut self) {
-        self.turn = Turn::Mappings(GRANTS_IN_A_BATCH);
+        self.turn = Turn::Mappings(TUNING.mappings_in_a_batch);
     }
 
     /// Whether there is something to do without waiting for a copy.
@@ -106,7 +106,7 @@ impl<Job> Mover<Job> {
             self.turn = Turn::Evictions;
         }
         if (self.turn == Turn::Evictions || self.mappings.is_empty())
-            && outbound_bytes < OUTBOUND_BYTES
+            && outbound_bytes < TUNING.outbound_bytes
             && let Some(job) = self.evictions.pop_front()
         {
             return Some(Command::CopyOut(job));
@@ -128,7 +128,7 @@ mod tests {
         let mut outbound = 0;
         core::iter::from_fn(|| {
             let command = mover.next_command(outbound)?;
-            outbound += u64::from(matches!(command, CopyOut(_))) * OUTBOUND_BYTES / 2;
+            outbound += u64::from(matches!(command, CopyOut(_))) * TUNING.outbound_bytes / 2;
             Some(command)
         })
         .collect()
@@ -146,11 +146,11 @@ mod tests {
     #[test]
     fn evictions_go_between_batches_however_many_mappings_wait() {
         let mut mover = Mover::default();
-        (0..2 * GRANTS_IN_A_BATCH).for_each(|job| mover.await_mapping(job));
+        (0..2 * TUNING.mappings_in_a_batch).for_each(|job| mover.await_mapping(job));
         mover.await_copy_out(100);
         assert_eq!(commands(&mut mover), []);
         mover.open_batch();
-        let batch = (0..GRANTS_IN_A_BATCH).map(Map);
+        let batch = (0..TUNING.mappings_in_a_batch).map(Map);
         assert_eq!(
             commands(&mut mover),
             Vec::from_iter(batch.chain([CopyOut(100)]))

@@ -74,7 +74,10 @@ fn paging_does_not_end_under_another_threads_pass() {
         device.gate.begin_paging();
         let launcher = spawn_with(&device, |device| {
             let pass = device.gate.try_enter().unwrap();
-            assert_eq!(device.gate.mode_after_report() == Mode::Paging, pass.is_tracked());
+            assert_eq!(
+                device.gate.mode_after_report() == Mode::Paging,
+                pass.is_tracked()
+            );
         });
         let own = device.gate.try_enter().unwrap();
         while !device.gate.end_paging(Some(&own), false) {

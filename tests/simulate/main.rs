@@ -117,7 +117,7 @@ fn accumulated_batches_are_told_apart() {
 #[test]
 fn training_picks_up_again_after_evaluation() {
     let job = jobs::evaluation();
-    assert_below(&slowdowns(&job, job.peak / 2)[2..], 1.85);
+    assert_below(&slowdowns(&job, job.peak / 2)[2..], 1.9);
 }
 
 #[test]

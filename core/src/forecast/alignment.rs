@@ -8,36 +8,7 @@
 use alloc::vec::Vec;
 
 use super::history::{History, Position, UseId};
-
-/// How far from the expected position a following cursor may step.
-const REACH: u64 = 48;
-/// How many operations it may skip on the evidence of the kernel alone.
-const LOOKAHEAD: u64 = 3;
-/// How many operands have a say in where the cursor goes.
-const VOTERS: usize = 8;
-/// How many earlier uses of each are candidates for relocation.
-const CANDIDATES_PER_BLOCK: usize = 96;
-
-/// A block that was idle for this long is a *landmark*: its use says where the program is.
-const LANDMARK_IDLENESS: u64 = 32;
-/// The cursor is lost after missing this many landmarks in a row, or when it disagrees with this
-/// many of the last 16 operations. Less is noise.
-const LOST_LANDMARKS: u64 = 2;
-const LOST_DISAGREEMENTS: u64 = 12;
-
-/// Scores for a pair of operations.
-const ALIKE: i64 = 1;
-const OTHER_KERNEL: i64 = -2;
-const OTHER_BLOCKS: i64 = -6;
-/// A comparison of two pasts stops when it has fallen this far below its best.
-const GIVE_UP: i64 = 24;
-/// What a new position must gain over the present one.
-const MARGIN: i64 = 3;
-/// What it must gain over a more recent candidate.
-const RECENCY: i64 = 8;
-/// Comparisons that relocation earns with each operation, and the most that it can save up.
-const CREDIT_PER_OPERATION: i64 = 24;
-const MOST_CREDIT: i64 = 1 << 17;
+use crate::tuning::TUNING;
 
 #[derive(Default)]
 pub(super) struct Alignment {
@@ -70,7 +41,7 @@ impl Alignment {
 
     pub fn catch_up(&mut self, history: &mut History) {
         for at in (self.aligned + 1).max(history.oldest())..=history.now() {
-            self.credit = (self.credit + CREDIT_PER_OPERATION).min(MOST_CREDIT);
+            self.credit = (self.credit + TUNING.credit_per_operation).min(TUNING.most_credit);
             if self.repeat(history, at) {
                 continue;
             }
@@ -81,15 +52,15 @@ impl Alignment {
                 .or(self.cursor)
                 .filter(|&cursor| cursor >= history.oldest());
             self.pair(history, at, followed);
-            let agrees = followed.is_some_and(|then| compare(history, at, then) == ALIKE);
+            let agrees = followed.is_some_and(|then| are_alike(history, at, then));
             self.disagreements = self.disagreements << 1 | u32::from(!agrees);
             match check_landmarks(history, at, followed) {
                 Some(true) => self.missed_landmarks = 0,
                 Some(false) => self.missed_landmarks += 1,
                 None => {}
             }
-            let is_lost = self.missed_landmarks >= LOST_LANDMARKS
-                || u64::from((self.disagreements as u16).count_ones()) >= LOST_DISAGREEMENTS;
+            let is_lost = self.missed_landmarks >= TUNING.lost_landmarks
+                || u64::from((self.disagreements as u16).count_ones()) >= TUNING.lost_disagreements;
             if !agrees && (is_lost || self.cursor.is_none()) && self.credit > 0 {
                 self.relocate(history, at);
             }
@@ -147,22 +118,24 @@ impl Alignment {
     /// The counterpart of `at` near the cursor, or `None` if it looks like an added operation.
     fn follow(&mut self, history: &History, at: Position, cursor: Position) -> Option<Position> {
         let expected = cursor + 1;
-        let votes = history.uses_of(at).take(VOTERS).filter_map(|id| {
+        let votes = history.uses_of(at).take(TUNING.voters).filter_map(|id| {
             let twin = history.twin(history.previous(id)?)?;
             Some(history[history.next(twin)?].at)
         });
-        let votes: heapless::Vec<Position, VOTERS> = votes.collect();
+        let votes: heapless::Vec<Position, { TUNING.voters }> = votes.collect();
         let mut best = (0, None);
-        for then in (expected..=expected + LOOKAHEAD).chain(votes.iter().copied()) {
-            if then.abs_diff(expected) > REACH || !(history.oldest()..at).contains(&then) {
+        for then in (expected..=expected + TUNING.cursor_lookahead).chain(votes.iter().copied()) {
+            if then.abs_diff(expected) > TUNING.cursor_step
+                || !(history.oldest()..at).contains(&then)
+            {
                 continue;
             }
             let same_kernel = history.kind(then) == history.kind(at);
             let support = 3 * usize::from(same_kernel)
                 + 2 * votes.iter().filter(|&&vote| vote == then).count();
             // One block's word is too little for a leap: arguments hold stale pointers.
-            let is_credible =
-                support > 2 || (support > 0 && (expected..=expected + LOOKAHEAD).contains(&then));
+            let is_credible = support > 2
+                || (support > 0 && (expected..=expected + TUNING.cursor_lookahead).contains(&then));
             let score = 2 * support + 3 * usize::from(then == expected);
             if is_credible && score > best.0 {
                 best = (score, Some(then));
@@ -173,15 +146,15 @@ impl Alignment {
 
     fn relocate(&mut self, history: &mut History, at: Position) {
         self.candidates.clear();
-        for id in history.uses_of(at).take(VOTERS) {
+        for id in history.uses_of(at).take(TUNING.voters) {
             let earlier = history
                 .earlier(id)
                 .skip(1)
-                .take(CANDIDATES_PER_BLOCK)
+                .take(TUNING.candidates_per_block)
                 .map(|id| history[id].at);
             let earlier = earlier.inspect(|_| self.credit -= 1);
             self.candidates
-                .extend(earlier.filter(|&then| compare(history, at, then) == ALIKE));
+                .extend(earlier.filter(|&then| are_alike(history, at, then)));
         }
         self.candidates.sort_unstable_by(|a, b| b.cmp(a));
         self.candidates.dedup();
@@ -191,13 +164,13 @@ impl Alignment {
         let present = self.cursor.map_or(0, |cursor| {
             common_past(history, at, cursor, &mut self.credit).0
         });
-        let mut best = (present + MARGIN - 1, 0, None);
+        let mut best = (present + TUNING.relocation_margin - 1, 0, None);
         for &then in &self.candidates {
             let (score, length) = common_past(history, at, then, &mut self.credit);
-            if score > best.0 + best.2.map_or(0, |_| RECENCY) {
+            if score > best.0 {
                 best = (score, length, Some(then));
             }
-            if self.credit < -MOST_CREDIT {
+            if self.credit < -TUNING.most_credit {
                 break;
             }
         }
@@ -247,7 +220,7 @@ impl Alignment {
                 let found = (nearby..other_count)
                     .chain((0..nearby).rev())
                     .take(
-                        2 * VOTERS
+                        2 * TUNING.voters
                             + if evidence == Evidence::Order {
                                 index
                             } else {
@@ -299,36 +272,31 @@ impl Evidence {
 
 /// Whether the operation at `then` uses the same block as use `id`.
 fn shares_block(history: &History, id: UseId, then: Position) -> bool {
-    let mut others = history.uses_of(then).take(2 * VOTERS);
+    let mut others = history.uses_of(then).take(2 * TUNING.voters);
     others.any(|other| history[other].is_same_block(&history[id]))
 }
 
 fn is_landmark(history: &History, id: UseId) -> bool {
     history
         .previous(id)
-        .is_some_and(|previous| history[id].at - history[previous].at >= LANDMARK_IDLENESS)
+        .is_some_and(|previous| history[id].at - history[previous].at >= TUNING.landmark_idleness)
 }
 
 /// Whether the counterpart of `at` shares one of its landmarks, if it has any that are old enough.
 fn check_landmarks(history: &History, at: Position, then: Option<Position>) -> Option<bool> {
     let counts =
         |&id: &UseId| is_landmark(history, id) && then.is_none_or(|then| history[id].born() < then);
-    let landmarks = history.uses_of(at).take(VOTERS).filter(counts);
+    let landmarks = history.uses_of(at).take(TUNING.voters).filter(counts);
     landmarks
         .map(|id| then.is_some_and(|then| shares_block(history, id, then)))
         .max()
 }
 
-/// Scores two operations as counterparts. A block older than both should be used by both.
-fn compare(history: &History, at: Position, then: Position) -> i64 {
+/// Whether two operations could be counterparts. A block older than both should be used by both.
+fn are_alike(history: &History, at: Position, then: Position) -> bool {
     let is_missing = |id: UseId| history[id].born() < then && !shares_block(history, id, then);
-    if history.kind(at) != history.kind(then) {
-        OTHER_KERNEL
-    } else if history.uses_of(at).take(VOTERS).any(is_missing) {
-        OTHER_BLOCKS
-    } else {
-        ALIKE
-    }
+    history.kind(at) == history.kind(then)
+        && !history.uses_of(at).take(TUNING.voters).any(is_missing)
 }
 
 /// The best score of a stretch that ends at both positions, and its length.
@@ -336,10 +304,14 @@ fn common_past(history: &History, at: Position, then: Position, credit: &mut i64
     let (mut score, mut best) = (0, (0, 0));
     for back in 0..=then - history.oldest() {
         *credit -= 1;
-        score += compare(history, at - back, then - back);
+        score += if are_alike(history, at - back, then - back) {
+            1
+        } else {
+            TUNING.unlike_score
+        };
         if score > best.0 {
             best = (score, back + 1);
-        } else if score < best.0 - GIVE_UP {
+        } else if score < best.0 - TUNING.give_up_score {
             break;
         }
     }

@@ -7,13 +7,7 @@ use core::ops::{Index, Range};
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
 
-/// Enough for a step of a large model with a dozen accumulated batches.
-const OPERATIONS: usize = 1 << 16;
-/// A job whose blocks are never idle for long needs only this many.
-const FEWEST_OPERATIONS: usize = 1 << 13;
-const USES: usize = 1 << 18;
-/// An operation's further blocks are not remembered.
-const USES_PER_OPERATION: usize = 1 << 10;
+use crate::tuning::TUNING;
 
 /// An operation's number, from 1.
 pub(super) type Position = u64;
@@ -157,7 +151,7 @@ impl History {
         for block in blocks
             .into_iter()
             .filter(|block| !block.is_empty())
-            .take(USES_PER_OPERATION)
+            .take(TUNING.uses_per_operation)
         {
             let id = self.use_ids().end;
             let last = self.blocks.entry((block.start, block.end)).or_insert(id);
@@ -204,9 +198,9 @@ impl History {
     fn is_full(&self) -> bool {
         let len = self.operations.len();
         let is_awaited = |id| self[id].next == 0 && self[id].dies_after == 0;
-        len >= OPERATIONS
-            || self.uses.len() + USES_PER_OPERATION > USES
-            || (len >= FEWEST_OPERATIONS
+        len >= TUNING.history_operations
+            || self.uses.len() + TUNING.uses_per_operation > TUNING.history_uses
+            || (len >= TUNING.short_history_operations
                 && len as u64 > 4 * self.longest_idle
                 && !self.uses_of(self.oldest()).any(is_awaited))
     }

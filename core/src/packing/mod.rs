@@ -15,28 +15,24 @@ pub use pressure::Pressure;
 pub use spare_slots::SpareSlots;
 pub use verdicts::{Prospect, Verdicts, Write};
 
-/// Copies in flight per direction while packing. Kernels start late when the program's own fill
-/// the GPU, and the link needs work in the meantime.
-const COPIES_IN_FLIGHT: usize = 8;
-/// Staging buffers for both directions together.
-pub const MOST_BUFFERS: usize = 12;
-/// With fewer, the link would stand idle for longer than packing saves.
-const LEAST_BUFFERS: usize = 8;
-const FRAMES_PER_BUFFER: usize = 12;
+use crate::tuning::TUNING;
 
 /// How many of `frames` are worth giving up as staging buffers.
 pub fn buffers_for(frames: usize) -> usize {
-    match frames / FRAMES_PER_BUFFER {
-        ..LEAST_BUFFERS => 0,
-        buffers => buffers.min(MOST_BUFFERS),
+    match frames / TUNING.frames_per_buffer {
+        buffers if buffers < TUNING.least_buffers => 0,
+        buffers => buffers.min(TUNING.most_buffers),
     }
 }
 
 /// The frames that `buffers` leave to the pager, and the copies that it should keep in flight.
 pub fn share_for_pager(frames: usize, buffers: usize) -> (usize, usize) {
     match buffers {
-        0 => (frames, crate::paging::COPIES_IN_FLIGHT),
-        _ => (frames.saturating_sub(buffers), COPIES_IN_FLIGHT),
+        0 => (frames, TUNING.copies_in_flight),
+        _ => (
+            frames.saturating_sub(buffers),
+            TUNING.copies_in_flight_when_packing,
+        ),
     }
 }
 

@@ -1,11 +1,6 @@
 //! Whether the job's data repays packing at all.
 
-/// A trial is long enough for each page to leave twice, and so to show that it does not change.
-const EVICTIONS_PER_PAGE: usize = 2;
-/// A trial fails if it saves less than one part in this many.
-const LEAST_SAVING: u64 = 32;
-/// How many times as long the rest after a failed trial is.
-const REST: usize = 16;
+use crate::tuning::TUNING;
 
 /// Packing goes in trials, and rests after one that saved next to nothing.
 #[derive(Default)]
@@ -23,10 +18,14 @@ impl Payoff {
         self.evictions += 1;
         self.bytes += bytes;
         self.saved += saved;
-        if self.evictions >= EVICTIONS_PER_PAGE * pages {
-            let has_failed = self.saved < self.bytes / LEAST_SAVING;
+        if self.evictions >= TUNING.trial_evictions_per_page * pages {
+            let has_failed = self.saved < self.bytes / TUNING.least_saving_divisor;
             *self = Self {
-                rest: if has_failed { REST * self.evictions } else { 0 },
+                rest: if has_failed {
+                    TUNING.rest_factor * self.evictions
+                } else {
+                    0
+                },
                 ..Self::default()
             };
         }

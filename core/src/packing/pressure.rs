@@ -2,12 +2,7 @@
 
 use core::time::Duration;
 
-/// Packing goes on for as long as the GPU waits for more than one part in this many of the time.
-const WEIGHT: u32 = 200;
-/// It begins after a millisecond of waiting,
-const TO_BEGIN: Duration = Duration::from_millis(200);
-/// and outlasts the waiting by at most this, since it may be the reason that the waiting stopped.
-const MOST: Duration = Duration::from_secs(10);
+use crate::tuning::TUNING;
 
 /// A leaky bucket, filled by the time that the GPU stands idle waiting for copies.
 #[derive(Default)]
@@ -20,11 +15,13 @@ impl Pressure {
     /// Time has passed, during which the GPU was starved or was not.
     pub fn pass(&mut self, time: Duration, was_starved: bool) {
         self.level = if was_starved {
-            (self.level + time.min(MOST) * WEIGHT).min(MOST)
+            (self.level + time.min(TUNING.most_pressure) * TUNING.pressure_weight)
+                .min(TUNING.most_pressure)
         } else {
             self.level.saturating_sub(time)
         };
-        self.is_high = self.level >= TO_BEGIN || (self.is_high && !self.level.is_zero());
+        self.is_high =
+            self.level >= TUNING.pressure_to_begin || (self.is_high && !self.level.is_zero());
     }
 
     /// Whether fewer bytes would make the job faster.

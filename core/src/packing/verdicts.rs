@@ -3,14 +3,7 @@
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
 
-/// The first try has no fingerprint to match, so only the second shows that a page is hopeless.
-const TRIES: u8 = 2;
-/// Tries and skipped evictions together. After that the page may well hold other data.
-const ROUND: u8 = 16;
-/// Untested pages are taken to be frozen until more than this many have changed,
-const CHANGES_TOLERATED: usize = 4;
-/// and one more for each so many that have not.
-const STEADY_PAGES_PER_CHANGE: usize = 4;
+use crate::tuning::TUNING;
 
 /// Whether a fetched page is likely to leave as it came, least likely first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,7 +51,8 @@ impl Verdicts {
     /// Counts an eviction, and says whether to pack.
     pub fn should_try(&mut self, page: u64) -> bool {
         let evictions = &mut self.of(page).evictions;
-        core::mem::replace(evictions, (*evictions + 1) % ROUND) < TRIES
+        core::mem::replace(evictions, (*evictions + 1) % TUNING.round_evictions)
+            < TUNING.tries_per_page
     }
 
     /// The page shrank, or had not changed.
@@ -68,7 +62,7 @@ impl Verdicts {
 
     /// The page had to be unpacked to be read in place, which cost more than packing had saved.
     pub fn note_loss(&mut self, page: u64) {
-        self.of(page).evictions = TRIES;
+        self.of(page).evictions = TUNING.tries_per_page;
     }
 
     /// The page's copy served. A changing page stays so: weights in training do this between updates.
@@ -122,7 +116,8 @@ impl Verdicts {
         match prospect {
             Prospect::Changing => false,
             Prospect::Untested => {
-                self.changed <= CHANGES_TOLERATED + self.steady / STEADY_PAGES_PER_CHANGE
+                self.changed
+                    <= TUNING.changes_tolerated + self.steady / TUNING.steady_pages_per_change
             }
             Prospect::Steady => true,
         }

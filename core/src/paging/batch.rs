@@ -1,10 +1,7 @@
 //! Operations that complete together, so that one event on the GPU serves them all.
 
 use super::{Pager, Ticket};
-
-/// A batch is full once it holds this much, so that it never keeps much memory from moving.
-const MOST_BYTES: u64 = 16 << 20;
-const MOST_OPERATIONS: usize = 128;
+use crate::tuning::TUNING;
 
 /// How much a batch of operations holds.
 #[derive(Default)]
@@ -24,7 +21,7 @@ impl Batch {
 
     /// Whether it is time to put an event behind it.
     pub fn is_full(&self) -> bool {
-        self.bytes >= MOST_BYTES || self.operations >= MOST_OPERATIONS
+        self.bytes >= TUNING.batch_bytes || self.operations >= TUNING.batch_operations
     }
 }
 

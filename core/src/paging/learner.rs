@@ -1,11 +1,7 @@
 //! Bringing the forecast up to date, which the engine can do without holding up any launch.
 
 use crate::forecast::{Forecast, Journal};
-
-/// Fewer journal entries are not worth letting go of the pager for.
-const WORTH_LENDING: usize = 512;
-/// With this many waiting, whoever adds another makes the forecast catch up.
-const MOST_UNLEARNED: usize = 1 << 14;
+use crate::tuning::TUNING;
 
 /// A pager's forecast, with what it has yet to learn.
 #[derive(Default)]
@@ -21,10 +17,10 @@ impl Learner {
     }
 
     pub(super) fn is_worth_lending(&self) -> bool {
-        self.journal.entries() >= WORTH_LENDING
+        self.journal.entries() >= TUNING.entries_worth_lending
     }
 
     pub(super) fn is_far_behind(&self) -> bool {
-        self.journal.entries() >= MOST_UNLEARNED
+        self.journal.entries() >= TUNING.most_unlearned_entries
     }
 }

@@ -32,9 +32,11 @@ use core::ops::Range;
 
 pub use batch::Batch;
 pub use learner::Learner;
-pub use pager::{COPIES_IN_FLIGHT, Pager};
+pub use pager::Pager;
 pub use sectors::Sectors;
 pub use tickets::Ticket;
+
+use crate::tuning::TUNING;
 
 /// The page size for a device budget. Mapping costs the same at any size, so large budgets get
 /// large pages; small ones cannot afford the memory that partly used pages waste.
@@ -48,21 +50,16 @@ pub fn page_bytes_for(budget: u64) -> u64 {
     }
 }
 
-/// What may be queued outbound, and so how long a mapping may wait for the copy engine: under 1 ms.
-pub const OUTBOUND_BYTES: u64 = 32 << 20;
-/// Mappings made in a row. More would leave both directions of the link unattended.
-pub const GRANTS_IN_A_BATCH: usize = 8;
-
 /// A page can leave only when a slot is free, so there must be some to spare.
 pub const LEAST_SPARE_SLOTS: usize = 2;
 
 /// The slots that `pages` need beside `frames`: the least that works, and enough to evict ahead of need.
 pub fn slots_for(pages: usize, frames: usize, page_bytes: u64) -> (usize, usize) {
-    const AHEAD_BYTES: u64 = 256 << 20;
     match pages.saturating_sub(frames) {
         0 => (0, 0),
         excess => {
-            let ahead = excess / 16 + (frames / 4).min((AHEAD_BYTES / page_bytes) as usize);
+            let ahead =
+                excess / 16 + (frames / 4).min((TUNING.slots_ahead_bytes / page_bytes) as usize);
             (
                 excess + LEAST_SPARE_SLOTS,
                 excess + ahead.max(LEAST_SPARE_SLOTS),

@@ -1,10 +1,8 @@
 //! Choosing the next move: first what the oldest waiting ticket needs, then what the plan advises.
 
 use super::pages::{List, Location, Page, PageId};
-use super::{Access, GRANTS_IN_A_BATCH, Move, MoveKind, Pager, Sectors, Ticket};
-
-/// How long live pages must fit, at the least, before all are brought in.
-const SETTLING_OPERATIONS: u64 = 4096;
+use super::{Access, Move, MoveKind, Pager, Sectors, Ticket};
+use crate::tuning::TUNING;
 
 type Choice = Option<(PageId, MoveKind)>;
 
@@ -30,7 +28,7 @@ impl Pager {
         })
     }
 
-    /// Changes the limit from [`COPIES_IN_FLIGHT`](super::COPIES_IN_FLIGHT).
+    /// Changes the limit on copies in flight each way.
     pub fn set_copies_in_flight(&mut self, copies: usize) {
         self.copies_in_flight = copies;
     }
@@ -174,7 +172,12 @@ impl Pager {
         let coming = self.free_frames() + (tally.leaving - tally.evictions) as isize;
         if self.free_frames() > 0 {
             Some((id, arrival(&self.pages[id])))
-        } else if coming < self.service.frames_wanted().clamp(1, GRANTS_IN_A_BATCH) as isize {
+        } else if coming
+            < self
+                .service
+                .frames_wanted()
+                .clamp(1, TUNING.mappings_in_a_batch) as isize
+        {
             self.discard_spare()
         } else {
             None
@@ -223,7 +226,7 @@ impl Pager {
 
     /// Whether the live pages have fitted for so long that the engine should be able to stop paging.
     fn has_settled(&self) -> bool {
-        self.clock - self.crowded_at > SETTLING_OPERATIONS.max(2 * self.plan.period())
+        self.clock - self.crowded_at > TUNING.settling_operations.max(2 * self.plan.period())
             && self.pages.tally().live <= self.frames
     }
 

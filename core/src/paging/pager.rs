@@ -11,10 +11,7 @@ use super::service::Service;
 use super::tickets::{Ticket, Tickets};
 use super::{Access, Learner, MoveKind, Operation};
 use crate::forecast::Journal;
-
-/// Copies in flight per direction: enough to keep the link busy while the engine maps pages,
-/// few enough that an urgent copy does not queue for long.
-pub const COPIES_IN_FLIGHT: usize = 6;
+use crate::tuning::TUNING;
 
 /// The paging state of one device. It only counts frames and slots: the engine owns them.
 ///
@@ -60,7 +57,7 @@ impl Pager {
             geometry: Geometry::new(page_bytes),
             frames: 0,
             slots: 0,
-            copies_in_flight: COPIES_IN_FLIGHT,
+            copies_in_flight: TUNING.copies_in_flight,
             pages: Pages::default(),
             tickets: Tickets::default(),
             service: Service::default(),

@@ -10,9 +10,7 @@ use alloc::vec::Vec;
 
 use super::pages::PageId;
 use crate::forecast::{Fate, Outlook};
-
-/// A page that is idle for no more operations than this is in continuous use.
-const PAUSE: u64 = 8;
+use crate::tuning::TUNING;
 
 #[derive(Default)]
 pub(super) struct Plan {
@@ -55,7 +53,7 @@ impl Plan {
     }
 
     pub fn count_idleness(&mut self, operations: u64) {
-        self.woken += usize::from(operations > PAUSE);
+        self.woken += usize::from(operations > TUNING.pause_operations);
     }
 
     pub fn count_touched(&mut self, bytes: u64) {

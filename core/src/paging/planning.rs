@@ -5,28 +5,7 @@ use core::cmp::Reverse;
 use super::Pager;
 use super::pages::{List, Location, Page, PageId};
 use crate::forecast::Fate;
-
-/// Planning holds the engine's lock, so a plan lasts until operations have touched one page for
-/// each so many steps that it took.
-const PLAN_WORK_PER_TOUCH: usize = 8;
-/// A plan with nothing to do lasts this many times longer.
-const QUIET_PLAN_FACTOR: u64 = 4;
-/// It is renewed after this many operations, or a quarter of a longer period, in any case.
-const PLAN_OPERATIONS: u64 = 1024;
-/// A job of very many pages and blocks waits longer, so that each operation pays for at most this many.
-const PLAN_WORK_PER_OPERATION: u64 = 16;
-/// The reserve's share of the frames.
-const RESERVE_PER_MILLE: usize = 15;
-/// It has up to this many more, since a dead page gives up its frame only after the work queued by then.
-const DYING_FRAMES: usize = 4;
-/// How many operations ahead the addresses of new blocks are foreseen.
-const REUSE_HORIZON: u64 = 512;
-/// Addresses may not repeat, so a page that was used lately is taken to be needed within this
-/// many times its idleness, whatever the forecast.
-const AGE_WEIGHT: u64 = 16;
-const SPARES_COMPARED: usize = 64;
-/// An all but empty page counts as needed 30% later than it is. More would upset the order of fetches.
-const EMPTY_SECTORS_TO_DOUBLE: u64 = 210;
+use crate::tuning::TUNING;
 
 /// The fate of a page that two blocks share.
 fn merge(a: Fate, b: Fate) -> Fate {
@@ -45,7 +24,8 @@ fn merge(a: Fate, b: Fate) -> Fate {
 fn rank(page: &Page, fate: Fate) -> u64 {
     match fate {
         Fate::Used(distance) => {
-            distance + distance * u64::from(page.data.count_zeros()) / EMPTY_SECTORS_TO_DOUBLE
+            distance
+                + distance * u64::from(page.data.count_zeros()) / TUNING.empty_sectors_to_double
         }
         _ => fate.distance(),
     }
@@ -64,9 +44,10 @@ impl Pager {
     pub(super) fn refresh_plan(&mut self) {
         let plan = &self.plan;
         let size = (self.pages.len() + plan.outlook.blocks.len()) as u64;
-        let longest = PLAN_OPERATIONS
+        let longest = TUNING
+            .plan_operations
             .max(plan.period() / 4)
-            .max(size / PLAN_WORK_PER_OPERATION);
+            .max(size / TUNING.plan_work_per_operation);
         if !plan.valid
             || (plan.touched > plan.lasts_for && plan.woken > self.frames / 16)
             || self.clock - plan.made_at > longest
@@ -105,7 +86,7 @@ impl Pager {
             .spans
             .iter()
             .rev()
-            .filter(|span| span.is_first && span.start < REUSE_HORIZON)
+            .filter(|span| span.is_first && span.start < TUNING.reuse_horizon)
         {
             let numbers = self
                 .geometry
@@ -119,7 +100,7 @@ impl Pager {
     /// Of the oldest idle pages with a frame and no data, the one least likely to be used soon.
     pub(super) fn best_spare(&self) -> Option<PageId> {
         let elapsed = self.clock - self.plan.made_at;
-        let spares = self.pages.list(List::Spare).take(SPARES_COMPARED);
+        let spares = self.pages.list(List::Spare).take(TUNING.spares_compared);
         let idle = spares.filter(|&id| !self.is_busy(&self.pages[id]));
         idle.min_by_key(|&id| {
             let age = self.clock - self.pages[id].touched_at;
@@ -128,7 +109,7 @@ impl Pager {
                 .reuse
                 .get(id as usize)
                 .and_then(|at| at.checked_sub(elapsed));
-            Reverse(expected.map_or(age, |expected| expected.min(AGE_WEIGHT * age)))
+            Reverse(expected.unwrap_or(age))
         })
     }
 
@@ -143,7 +124,7 @@ impl Pager {
         (plan.made_at, plan.valid, plan.touched, plan.woken) = (self.clock, true, 0, 0);
         let work = self.pages.len() + plan.outlook.spans.len() + plan.outlook.blocks.len();
         plan.work += work as u64;
-        let touches = work / PLAN_WORK_PER_TOUCH;
+        let touches = work / TUNING.plan_work_per_touch;
         // Cheap plans need not be incessant, and dear ones must not outlive a small budget's contents by much.
         let touches = touches
             .clamp(self.frames / 4, 2 * self.frames)
@@ -181,7 +162,7 @@ impl Pager {
         let peak = in_use * page_bytes + plan.growth.iter().max().unwrap_or(&0);
         let frames = self.frames.saturating_sub(self.pages.tally().fixed_frames);
         plan.reserve = if peak > self.frames as i64 * page_bytes {
-            frames * RESERVE_PER_MILLE / 1000 + DYING_FRAMES.min(frames / 32)
+            frames * TUNING.reserve_per_mille / 1000 + TUNING.dying_frames.min(frames / 32)
         } else {
             0
         };
@@ -209,7 +190,7 @@ impl Pager {
         );
         if plan.reserve == 0 && plan.fetches.is_empty() {
             // Nothing needs to move, so planning would be most of the cost.
-            plan.lasts_for *= QUIET_PLAN_FACTOR;
+            plan.lasts_for *= TUNING.quiet_plan_factor;
         }
     }
 

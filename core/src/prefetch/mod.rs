@@ -17,9 +17,7 @@ use pieces::{Allocations, Piece};
 pub use victims::IsDead;
 use victims::{Candidates, Victims};
 
-/// Once the allocations outgrow the device, one part in this many is kept free, so that a prefetch
-/// seldom waits for an eviction.
-const RESERVE_DIVISOR: u64 = 16;
+use crate::tuning::TUNING;
 
 /// A kernel, copy or fill. Its ranges may overlap, and need not be managed memory.
 #[derive(Clone, Copy, Debug)]
@@ -159,7 +157,7 @@ impl Prefetcher {
     /// Adds to `moves` the evictions that keep room for later operations.
     pub fn make_room(&mut self, is_dead: &impl IsDead, moves: &mut Moves) {
         if self.is_crowded() {
-            let target = self.capacity - self.capacity / RESERVE_DIVISOR;
+            let target = self.capacity - self.capacity / TUNING.unified_reserve_divisor;
             self.shrink_to(target, is_dead, moves);
         }
     }

@@ -5,9 +5,7 @@ use core::ops::Range;
 
 use super::pieces::{CHUNK, Piece};
 use crate::forecast::{Fate, Forecast, Outlook};
-
-/// A ranking looks at every piece, so it serves this many operations.
-const RANKING_LIFE: u64 = 16;
+use crate::tuning::TUNING;
 
 /// Tells whether a piece may lose its contents, given the number of its last operation.
 pub trait IsDead: Fn(&Range<u64>, u64) -> bool {}
@@ -36,7 +34,7 @@ impl Victims {
         forecast: &mut Forecast,
         is_dead: &impl IsDead,
     ) -> Option<(Range<u64>, u64)> {
-        let is_fresh = now.clock - self.ranked_at < RANKING_LIFE;
+        let is_fresh = now.clock - self.ranked_at < TUNING.ranking_operations;
         is_fresh.then(|| self.pop(now)).flatten().or_else(|| {
             self.rank(now, forecast, is_dead);
             self.pop(now)

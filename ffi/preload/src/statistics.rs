@@ -50,4 +50,3 @@ pub fn count_free(range: &Range<u64>) {
 pub fn count_up(now: &AtomicU64, peak: &AtomicU64, bytes: u64) {
     peak.fetch_max(now.fetch_add(bytes, Relaxed) + bytes, Relaxed);
 }
-

@@ -259,7 +259,11 @@ pub fn free_bytes(context: Context, free_on_card: u64) -> Result<u64> {
     let mut state = lock();
     state.reclaim_finished();
     let device = state.device(ordinal)?;
-    let idle_frames = device.tiers.card.frames().saturating_sub(device.needed_pages()) as u64;
+    let idle_frames = device
+        .tiers
+        .card
+        .frames()
+        .saturating_sub(device.needed_pages()) as u64;
     let in_budget = device.frame_limit().saturating_sub(device.needed_pages()) as u64;
     Ok((in_budget * device.page_bytes).min(free_on_card + idle_frames * device.page_bytes))
 }

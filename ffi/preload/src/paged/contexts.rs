@@ -8,8 +8,8 @@ use super::device::Device;
 use super::moves::Mapped;
 use super::state::{State, lock};
 use super::{memory, worker};
-use crate::gate::GATE;
 use crate::driver::{self, Context, RelaxedCapture, Result};
+use crate::gate::GATE;
 use crate::runtime::settings;
 
 impl State {

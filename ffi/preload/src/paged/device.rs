@@ -11,10 +11,10 @@ use ulms_core::arena::Arena;
 use ulms_core::paging::{LEAST_SPARE_SLOTS, Pager, Touch, page_bytes_for, slots_for};
 use ulms_settings::{Amount, Size};
 
+use super::memory;
 use super::moves::{Backing, Mapped};
 use super::packing::Packer;
-use super::memory;
-use super::tiers::{Tiers};
+use super::tiers::Tiers;
 use crate::driver::{self, Context, Result, device_attribute, output};
 use crate::runtime::settings;
 use crate::statistics::counters;
@@ -245,7 +245,9 @@ impl Device {
         if frames_wanted > self.tiers.card.frames() {
             // Other processes may have taken some of the card since the budget was set.
             let affordable = context.memory()?.0.saturating_sub(self.reserve) / self.page_bytes;
-            self.tiers.card.add((frames_wanted - self.tiers.card.frames()).min(affordable as usize));
+            self.tiers
+                .card
+                .add((frames_wanted - self.tiers.card.frames()).min(affordable as usize));
         }
         let (required, wanted) = self.slots_wanted();
         if wanted > self.tiers.host.slots() && required <= self.slot_limit() {
@@ -292,7 +294,9 @@ impl Device {
     /// Maps frames under `pages`, which ascend, with no pager. False if there are too few.
     pub fn back_directly(&mut self, pages: &[u64]) -> Result<bool> {
         let limit = self.frame_limit();
-        while self.tiers.card.free.len() < pages.len() + self.tiers.card.frames().saturating_sub(limit) {
+        while self.tiers.card.free.len()
+            < pages.len() + self.tiers.card.frames().saturating_sub(limit)
+        {
             let Some(&page) = self.spare.last() else {
                 return Ok(false);
             };

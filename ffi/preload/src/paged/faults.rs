@@ -5,8 +5,8 @@ use std::sync::Once;
 use cuda_sys_shim::cuda::*;
 use ulms_settings::variable::MAP_ALL_FOR;
 
-use crate::gate::GATE;
 use super::state::{State, lock};
+use crate::gate::GATE;
 
 const MOST_NAMES: usize = 8;
 

@@ -10,10 +10,10 @@ use ulms_core::disjoint;
 use ulms_core::tables::Targets;
 
 use super::state::{Locked, State, lock};
-use crate::statistics::count_up;
-use crate::gate::GATE;
 use crate::blocks;
 use crate::driver::{Context, RelaxedCapture, Result};
+use crate::gate::GATE;
+use crate::statistics::count_up;
 use crate::statistics::counters;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -157,8 +157,9 @@ impl Locked {
         if GATE.is_paging() && self.finish_starting() {
             // If running kernels hold the frames, the worker sheds them later.
             let surplus = |state: &mut State| {
-                (state.device(ordinal))
-                    .map_or(0, |it| it.tiers.card.frames().saturating_sub(it.frame_limit()))
+                (state.device(ordinal)).map_or(0, |it| {
+                    it.tiers.card.frames().saturating_sub(it.frame_limit())
+                })
             };
             self.wait_until(|state| surplus(state) == 0, surplus)?;
         }

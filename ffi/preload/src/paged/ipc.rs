@@ -21,9 +21,9 @@ use rustix::net::{
 use super::allocations::Description;
 use super::anchors::Anchor;
 use super::foreign::Foreign;
+use super::memory::{self, Memory};
 use super::moves::Mapped;
 use super::state::lock;
-use super::memory::{self, Memory};
 use crate::driver::{self, Context, RelaxedCapture, Result, output};
 use crate::runtime;
 

@@ -16,8 +16,8 @@ use ulms_core::disjoint;
 use super::allocations::Owner;
 use super::device::{ordinal_at, owns};
 use super::foreign::{Foreign, ForeignRange};
-use super::state::lock;
 use super::memory::{self, Memory};
+use super::state::lock;
 use crate::driver::{self, Context, RelaxedCapture, Result, output};
 use crate::{blocks, runtime};
 

@@ -53,4 +53,3 @@ pub fn unmap(address: u64, bytes: u64) -> Result {
     // SAFETY: these addresses are the GPU's, so no host memory is affected.
     driver::insist(|| unsafe { cuMemUnmap(address, bytes as usize) }.check())
 }
-

@@ -10,6 +10,7 @@ use ulms_core::epoch::enter;
 use ulms_core::gate::{Mode, Pass};
 use ulms_core::paging::Pager;
 use ulms_core::tables::Tables;
+use ulms_core::tuning::TUNING;
 use ulms_settings::Size;
 
 use super::device::{Device, owns};
@@ -22,13 +23,6 @@ use crate::gate::GATE;
 
 /// How long the first paged launch waits for the work queued before it. Later ones do not wait.
 const START_PATIENCE: Duration = Duration::from_secs(5);
-/// Operations with no move before paging ends, if everything allocated fits.
-const QUIET_WHEN_FITTING: u64 = 256;
-/// The same if only the live data fits. It is longer than the quiet part of a training step, since
-/// leaving forgets what the pager has learned; and it grows each time that paging begins again.
-const QUIET_WITH_GAPS: u64 = 8192;
-/// Freed memory goes back to the driver after this long with no other free.
-const TIDY_DELAY: Duration = Duration::from_millis(200);
 
 /// Only read for the summary at exit, so Relaxed is enough.
 static HAS_PAGED: AtomicBool = AtomicBool::new(false);
@@ -61,7 +55,11 @@ impl Transitions {
     }
 
     pub fn tidy_soon(&mut self) {
-        if self.tidy_at.replace(Instant::now() + TIDY_DELAY).is_none() {
+        if self
+            .tidy_at
+            .replace(Instant::now() + TUNING.tidy_delay)
+            .is_none()
+        {
             worker::wake();
         }
     }
@@ -177,8 +175,9 @@ impl State {
     pub fn end_paging_if_quiet(&mut self, pass: &Pass<'_>) {
         self.transitions.quiet_operations += 1;
         let quiet = self.transitions.quiet_operations;
-        if quiet.is_multiple_of(QUIET_WHEN_FITTING) {
-            let long = QUIET_WITH_GAPS << (2 * self.transitions.times_begun.saturating_sub(1)).min(8);
+        if quiet.is_multiple_of(TUNING.quiet_when_fitting) {
+            let long = TUNING.quiet_with_gaps
+                << (2 * self.transitions.times_begun.saturating_sub(1)).min(8);
             if self.does_everything_fit() || quiet.is_multiple_of(long) {
                 self.end_paging(Some(pass));
             }
@@ -202,7 +201,9 @@ impl State {
                     .values()
                     .all(|backing| backing.mapped != Mapped::Slot)
         };
-        if !GATE.is_paging() || self.transitions.finishers > 0 || !self.devices.values().all(is_ready)
+        if !GATE.is_paging()
+            || self.transitions.finishers > 0
+            || !self.devices.values().all(is_ready)
         {
             return;
         }
@@ -252,7 +253,11 @@ impl State {
         if self.transitions.tidy_at? <= Instant::now() {
             self.tidy();
         }
-        Some(self.transitions.tidy_at?.saturating_duration_since(Instant::now()))
+        Some(
+            self.transitions
+                .tidy_at?
+                .saturating_duration_since(Instant::now()),
+        )
     }
 
     pub fn tidy(&mut self) {
@@ -262,9 +267,9 @@ impl State {
             self.close_batches(|_| true);
             self.end_paging(None);
         }
-        let is_unfinished = GATE.is_paging() && self.does_everything_fit()
-            || self.pools.has_memory_to_return();
-        self.transitions.tidy_at = is_unfinished.then(|| Instant::now() + TIDY_DELAY);
+        let is_unfinished =
+            GATE.is_paging() && self.does_everything_fit() || self.pools.has_memory_to_return();
+        self.transitions.tidy_at = is_unfinished.then(|| Instant::now() + TUNING.tidy_delay);
         self.devices
             .values_mut()
             .filter(|device| device.pager.is_none())
@@ -282,8 +287,7 @@ impl State {
 
     /// Makes sure that a range which may have been dead is usable again.
     pub fn revive(&mut self, range: &Range<u64>) -> Result {
-        if let Some(ordinal) =
-            super::device::ordinal_at(range.start).filter(|_| !GATE.is_paging())
+        if let Some(ordinal) = super::device::ordinal_at(range.start).filter(|_| !GATE.is_paging())
         {
             let mut gaps = Vec::new();
             for part in self.allocations.within(range) {

@@ -7,8 +7,8 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::paging::{Move, MoveKind, Pager};
 
 use super::device::Device;
-use super::packing::{Contents, Route, Step};
 use super::memory;
+use super::packing::{Contents, Route, Step};
 use super::tiers::{Frame, Slot};
 use crate::driver::{Context, Result};
 use crate::statistics::counters;
@@ -91,7 +91,11 @@ impl Device {
     pub fn next_job(&mut self, device: CUdevice, context: Context) -> Option<Job> {
         let (order, route) = self.next_order()?;
         let mut backing = self.backing.remove(&order.page).unwrap_or_default();
-        let before = Before { had_frame: backing.frame.is_some(), had_slot: backing.slot.is_some(), mapped: backing.mapped };
+        let before = Before {
+            had_frame: backing.frame.is_some(),
+            had_slot: backing.slot.is_some(),
+            mapped: backing.mapped,
+        };
         match order.kind {
             MoveKind::Back | MoveKind::Fetch => {
                 backing.frame = backing.frame.or_else(|| self.tiers.card.free.pop())

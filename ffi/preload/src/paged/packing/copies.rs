@@ -3,12 +3,10 @@
 use std::ops::Range;
 
 use ulms_core::paging::{LEAST_SPARE_SLOTS, Move, MoveKind};
+use ulms_core::tuning::TUNING;
 
 use crate::paged::device::Device;
 use crate::paged::tiers::Slot;
-
-/// Slots are added so many bytes at a time, which several threads can pin together.
-const GROWTH_BYTES: u64 = 64 << 20;
 
 impl Device {
     /// The slot with the page's last copy, or another. Rather than overwrite a copy that is likely to
@@ -21,7 +19,7 @@ impl Device {
             let most = (self.needed_pages() + LEAST_SPARE_SLOTS).min(self.slot_limit() / 2);
             let count = most
                 .saturating_sub(self.tiers.host.slots())
-                .min(self.pages_for(GROWTH_BYTES));
+                .min(self.pages_for(TUNING.slot_growth_bytes));
             if count > 0 {
                 self.tiers.host.add(count, context);
                 self.announce_capacity();
@@ -60,7 +58,9 @@ impl Device {
             && let Some(pager) = &self.pager
         {
             let needed = self.slots_wanted().1.max(pager.slots_in_use());
-            self.tiers.host.shed(needed.max(self.tiers.host.slots().saturating_sub(surplus)));
+            self.tiers
+                .host
+                .shed(needed.max(self.tiers.host.slots().saturating_sub(surplus)));
             self.announce_capacity();
         }
     }

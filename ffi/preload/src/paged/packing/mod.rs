@@ -10,17 +10,18 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::packing::{self, MOST_BUFFERS, Payoff, Pressure, Verdicts};
+use ulms_core::packing::{self, Payoff, Pressure, Verdicts};
 use ulms_core::paging::{LEAST_SPARE_SLOTS, Move, MoveKind};
+use ulms_core::tuning::TUNING;
 use ulms_settings::Packing;
 
 use self::buffer::Buffer;
 pub use self::buffer::Kernel;
 pub use self::route::{Contents, Route, Step};
 use super::device::Device;
-use super::state::State;
 use super::memory;
-use super::tiers::{Frame};
+use super::state::State;
+use super::tiers::Frame;
 use crate::driver::{self, Context};
 use crate::runtime::settings;
 
@@ -97,7 +98,10 @@ impl Device {
             .useful
             .is_some_and(|(_, at)| at.elapsed() > SURVEY_INTERVAL)
         {
-            let slots = self.backing.values().filter_map(|backing| backing.slot.as_ref());
+            let slots = self
+                .backing
+                .values()
+                .filter_map(|backing| backing.slot.as_ref());
             // The slots of moves under way are not in sight.
             let packed = slots.filter(|slot| slot.contents.is_packed()).count() + packer.borrowed
                 - packer.idle.len();
@@ -128,7 +132,8 @@ impl Device {
                 let access = buffer.context.device().map(driver::access_for);
                 access
                     .and_then(|access| {
-                        frame.memory()
+                        frame
+                            .memory()
                             .map_for(buffer.address, self.page_bytes, &[access])
                     })
                     .is_ok()
@@ -211,7 +216,7 @@ impl State {
             }
             packer.context = Some(context);
             if packer.addresses.is_empty() {
-                packer.addresses = device.tiers.reserve_aliases(MOST_BUFFERS);
+                packer.addresses = device.tiers.reserve_aliases(TUNING.most_buffers);
             }
             match Buffer::load(context, &packer.addresses, device.page_bytes) {
                 Ok(buffers) => packer.unbacked = buffers,

@@ -15,9 +15,9 @@ use super::Staging;
 use super::buffer::{Fingerprint, Kernel, Report};
 use crate::driver::{Context, Event, Result, Stream};
 use crate::paged::device::Device;
-use crate::paged::moves::Direction;
 use crate::paged::memory;
-use crate::paged::tiers::{Slot};
+use crate::paged::moves::Direction;
+use crate::paged::tiers::Slot;
 use crate::statistics::counters;
 
 /// A kernel that has not started by now may be stuck behind one that waits for the host.
@@ -77,7 +77,8 @@ impl Device {
             self.backing
                 .get(&order.page)
                 .filter(|_| is_read)?
-                .slot.as_ref()?
+                .slot
+                .as_ref()?
                 .contents,
         )
     }

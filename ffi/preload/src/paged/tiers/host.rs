@@ -37,7 +37,12 @@ impl Host {
         };
         let statistics = [&counters().host_bytes, &counters().peak_host_bytes];
         Ok(Self {
-            tier: Tier::new(device, (location, CU_MEM_HANDLE_TYPE_NONE), aliases, statistics)?,
+            tier: Tier::new(
+                device,
+                (location, CU_MEM_HANDLE_TYPE_NONE),
+                aliases,
+                statistics,
+            )?,
             page_bytes,
             free: SpareSlots::default(),
         })
@@ -64,7 +69,11 @@ impl Host {
         };
         let threads = (count as u64 * page_bytes / LEAST_BYTES_FOR_A_THREAD) as usize;
         std::thread::scope(|scope| {
-            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, pin_some).ok();
+            let spawn = |_| {
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, pin_some)
+                    .ok()
+            };
             let helpers = (1..threads.min(PINNING_THREADS)).filter_map(spawn);
             let helpers: Vec<_> = crate::signals::without_signals(|| helpers.collect());
             self.free.extend(pin_some());

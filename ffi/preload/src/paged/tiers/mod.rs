@@ -10,11 +10,11 @@ use std::sync::{Arc, Mutex};
 use cuda_sys_shim::cuda::CUdevice;
 use ulms_core::arena::Arena;
 
-pub use self::card::Frame;
 use self::card::Card;
+pub use self::card::Frame;
 use self::extent::Aliases;
-pub use self::host::Slot;
 use self::host::Host;
+pub use self::host::Slot;
 use crate::driver::Result;
 use crate::runtime::lock;
 

@@ -1,0 +1,152 @@
+//! Every number that trades one cost for another in the paging decisions.
+//!
+//! They change speed and memory use, never results. Limits that correctness depends on, such as the
+//! grace of dropped blocks, stay with their code.
+
+use core::time::Duration;
+
+/// Declares the struct and its one value together, so that each number stands beside its reason.
+macro_rules! tuning {
+    ($($(#[$reason:meta])+ $name:ident: $unit:ty = $value:expr,)*) => {
+        /// The tuning constants. See [`TUNING`] for their values.
+        pub struct Tuning {
+            $($(#[$reason])+ pub $name: $unit,)*
+        }
+
+        /// The values, which were tuned on an H100 and on traces from one.
+        pub const TUNING: Tuning = Tuning { $($name: $value,)* };
+    };
+}
+
+tuning! {
+    // Moves.
+
+    /// Copies in flight each way: enough to keep the link busy while pages are mapped, and few
+    /// enough that an urgent one does not queue for long.
+    copies_in_flight: usize = 6,
+    /// The same while packing, whose kernels start late when the program's own fill the GPU.
+    copies_in_flight_when_packing: usize = 8,
+    /// Bytes queued for the host, and so how long a mapping may wait for the copy engine: under 1 ms.
+    outbound_bytes: u64 = 32 << 20,
+    /// Mappings in a row. More would leave both directions of the link unattended.
+    mappings_in_a_batch: usize = 8,
+    /// Bytes of slots beyond the need, at most, so that pages can leave ahead of time.
+    slots_ahead_bytes: u64 = 256 << 20,
+    /// Bytes that one fence may stand for, so that it never keeps much memory from moving.
+    batch_bytes: u64 = 16 << 20,
+    /// Operations that one fence may stand for, for the same reason.
+    batch_operations: usize = 128,
+
+    // Plans.
+
+    /// Steps of planning that each page touched pays for, since planning holds up launches.
+    plan_work_per_touch: usize = 8,
+    /// Steps of planning that each operation pays for, in a job of very many pages and blocks.
+    plan_work_per_operation: u64 = 16,
+    /// Times that a plan with nothing to do lasts longer, since planning is then most of the cost.
+    quiet_plan_factor: u64 = 4,
+    /// Operations, or a quarter of a longer period, after which a plan is stale in any case.
+    plan_operations: u64 = 1024,
+    /// Operations for which a page in continuous use may be idle. A loop over such pages keeps its plan.
+    pause_operations: u64 = 8,
+    /// Thousandths of the frames that the forecast may not fill, so that copies can run ahead.
+    reserve_per_mille: usize = 15,
+    /// Frames more, at most, since a dead page keeps its frame for the work queued by then.
+    dying_frames: usize = 4,
+    /// Operations ahead for which the addresses of new blocks are foreseen, to keep their frames.
+    reuse_horizon: u64 = 512,
+    /// Vacant pages compared when one must give up its frame, which bounds the search.
+    spares_compared: usize = 64,
+    /// Empty sectors that would double a victim's distance: an all but empty page counts as needed
+    /// 30% later. More would upset the order of fetches.
+    empty_sectors_to_double: u64 = 210,
+
+    // The forecast.
+
+    /// Operations remembered: a step of a large model with a dozen accumulated batches.
+    history_operations: usize = 1 << 16,
+    /// Operations remembered for a job whose blocks are never idle for long.
+    short_history_operations: usize = 1 << 13,
+    /// Uses of blocks remembered, which bounds the memory.
+    history_uses: usize = 1 << 18,
+    /// Uses remembered for one operation, so that a graph does not push out all others.
+    uses_per_operation: usize = 1 << 10,
+    /// Journal entries that are worth letting go of the pager for.
+    entries_worth_lending: usize = 512,
+    /// Journal entries at which whoever adds another makes the forecast catch up, to bound the memory.
+    most_unlearned_entries: usize = 1 << 14,
+    /// Operations that a following cursor may step from where it was expected. Stale pointers vote for more.
+    cursor_step: u64 = 48,
+    /// Operations that it may skip on the evidence of the kernel alone.
+    cursor_lookahead: u64 = 3,
+    /// Operands that have a say in where it goes, which bounds the work.
+    voters: usize = 8,
+    /// Earlier uses of each that are candidates for relocation, which bounds the search.
+    candidates_per_block: usize = 96,
+    /// Operations of idleness that make a block a *landmark*, whose use says where the program is.
+    landmark_idleness: u64 = 32,
+    /// Landmarks missed in a row before the cursor is lost. Fewer are noise.
+    lost_landmarks: u64 = 2,
+    /// Disagreements in the last 16 operations before it is lost. Fewer are noise.
+    lost_disagreements: u64 = 12,
+    /// Points for a pair of operations that differ, where a like pair scores one.
+    unlike_score: i64 = -2,
+    /// Points below its best at which a comparison of two pasts stops.
+    give_up_score: i64 = 24,
+    /// Points that a new position must gain over the present one, so that the cursor does not flit.
+    relocation_margin: i64 = 3,
+    /// Comparisons that relocation earns with each operation, which bounds its share of the time.
+    credit_per_operation: i64 = 24,
+    /// Comparisons that it can save up, which bounds one pause.
+    most_credit: i64 = 1 << 17,
+
+    // Packing.
+
+    /// Staging buffers for both directions together. More take frames and gain nothing.
+    most_buffers: usize = 12,
+    /// Staging buffers with fewer than which the link stands idle for longer than packing saves.
+    least_buffers: usize = 8,
+    /// Frames for each buffer, so that a small budget keeps its frames.
+    frames_per_buffer: usize = 12,
+    /// Evictions of each page in a trial: with two, it shows whether it changes.
+    trial_evictions_per_page: usize = 2,
+    /// A trial fails if it saves less than one byte in this many, which would not repay the kernels.
+    least_saving_divisor: u64 = 32,
+    /// Times that the rest after a failed trial is longer than it, so that trials cost little.
+    rest_factor: usize = 16,
+    /// Tries at packing one page. The first has no fingerprint to match.
+    tries_per_page: u8 = 2,
+    /// Evictions after which a page is tried again, since it may well hold other data.
+    round_evictions: u8 = 16,
+    /// Pages that may change before untested ones are no longer taken to be frozen.
+    changes_tolerated: usize = 4,
+    /// Unchanged pages that excuse one more change.
+    steady_pages_per_change: usize = 4,
+    /// Packing goes on while the GPU waits for copies for more than one part in this many of the time.
+    pressure_weight: u32 = 200,
+    /// Weighted waiting at which it begins: a millisecond of real waiting.
+    pressure_to_begin: Duration = Duration::from_millis(200),
+    /// Time by which it may outlast the waiting, since it may be why the waiting stopped.
+    most_pressure: Duration = Duration::from_secs(10),
+    /// Bytes of slots added at a time for kept copies, which several threads can pin together.
+    slot_growth_bytes: u64 = 64 << 20,
+
+    // The end of paging.
+
+    /// Operations for which live pages must fit, at the least, before all are brought in.
+    settling_operations: u64 = 4096,
+    /// Operations with no move before paging ends, if everything allocated fits.
+    quiet_when_fitting: u64 = 256,
+    /// The same if only the live data fits. It outlasts the quiet part of a training step, since
+    /// ending forgets the forecast, and it grows each time that paging begins again.
+    quiet_with_gaps: u64 = 8192,
+    /// Time after the last free before memory goes back to the driver, since more is often wanted soon.
+    tidy_delay: Duration = Duration::from_millis(200),
+
+    // The unified engine.
+
+    /// One part in this many of the device is kept free, so that a prefetch seldom waits for an eviction.
+    unified_reserve_divisor: u64 = 16,
+    /// Operations that one ranking of victims serves, since it looks at every piece.
+    ranking_operations: u64 = 16,
+}
