@@ -76,7 +76,7 @@ class Suite:
         command = [nvcc, "-arch=native", "-o", program, source, "-lcublas", "-lcublasLt", "-lcuda"]
         with self.compiling:
             if not program.exists():
-                subprocess.run(command, check=True, timeout=120)
+                subprocess.run(list(map(str, command)), check=True, timeout=120)
         return str(program)
 
     def command(self, case: Case) -> list[str]:
@@ -174,7 +174,7 @@ class Suite:
         return f"{describe(paged)}; {text}"
 
 
-# These measure the whole card or break their context, so they run one at a time, and only when named.
+# These measure the whole card or break their context, so they run alone, and only when named.
 SERIAL: dict[str, Callable[[Suite], str]] = {
     **{f"budget-{model}": partial(Suite.within_budget, name=model) for model in MODELS},
     "whole-card": Suite.whole_card,

@@ -199,7 +199,7 @@ fn random_hook_calls_queue_what_a_plain_model_does() {
         for index in 1..=40 {
             write!(script, "alloc {index} 16M;").unwrap();
             let (mut counts, mut queued) = (BTreeMap::new(), BTreeSet::new());
-            let mut tensors = BTreeSet::new();
+            let (mut tensors, mut new) = (BTreeSet::new(), BTreeSet::new());
             for _ in 0..random.usize(..24) {
                 let start = 2 * random.u64(..5);
                 let block = (start, start + 2 * random.u64(..3));
@@ -225,22 +225,23 @@ fn random_hook_calls_queue_what_a_plain_model_does() {
                     "tensor" => {
                         tensors.retain(|&other| !overlaps(other, block));
                         tensors.insert(block);
-                        queued.insert(block);
+                        new.insert(block);
                     }
                     "activate" => {
                         *count += 1;
                         queued.extend((*count == 1).then_some(block));
                     }
                     _ => {
-                        queued.retain(|&other| *count != 1 || other != block);
+                        for queue in [&mut queued, &mut new] {
+                            queue.retain(|&other| *count != 1 || other != block);
+                        }
                         *count = count.saturating_sub(1);
                     }
                 }
             }
             script += "launch;";
             expected.push(
-                queued
-                    .iter()
+                (queued.iter().chain(new.intersection(&tensors)))
                     .flat_map(|&(a, b)| a..b)
                     .collect::<BTreeSet<_>>(),
             );

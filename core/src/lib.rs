@@ -1,4 +1,4 @@
-//! The block map, the ring and every paging decision, with no I/O, threads or CUDA.
+//! The maps, the ring and the paging policy, with no I/O, threads or CUDA.
 
 #![no_std]
 

@@ -1,4 +1,4 @@
-"""Kernels written in Triton and Numba, which get other pointers than plain ones into their tensors."""
+"""Kernels written in Triton and Numba, whose pointers into their tensors are not plain ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

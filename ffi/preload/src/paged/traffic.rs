@@ -221,7 +221,7 @@ impl Link {
     /// The oldest copy, if it has ended or failed.
     fn take_ended(&mut self) -> Option<(Job, Result)> {
         let outcome = self.context.has_reached(self.copies.front()?.1);
-        let (job, event) = self.copies.pop_front_if(|_| outcome != Ok(false))?;
+        let (job, event) = (outcome != Ok(false)).then(|| self.copies.pop_front())??;
         self.spare_events.push(event);
         Some((job, outcome.map(drop)))
     }
