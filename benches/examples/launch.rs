@@ -4,16 +4,18 @@
 //!
 //! The same process launches through the hook and through the driver's own export, in turns.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::null_mut;
 use std::time::Instant;
 
 use cuda_sys_shim::cuda::*;
 use ulms_benches::{medians, nanoseconds_each};
 
+/// ulms takes the first for one of `torch.compile`'s, and looks more closely at the second's arguments.
+const KERNELS: [(&str, &CStr); 2] = [("library", c"triton_poi_empty"), ("custom", c"empty")];
 /// Three pointers and 512 more bytes of arguments, like a PyTorch kernel.
-const PTX: &CStr = c".version 6.0\n.target sm_60\n.address_size 64
-.visible .entry empty(.param .u64 a, .param .u64 b, .param .u64 c, .param .align 8 .b8 rest[512]) { ret; }";
+const PARAMETERS: &str =
+    ".param .u64 a, .param .u64 b, .param .u64 c, .param .align 8 .b8 rest[512]";
 /// Few enough to fit in the driver's queue, so that the host never waits for the GPU.
 const LAUNCHES: usize = 256;
 const ROUNDS: usize = 401;
@@ -112,14 +114,25 @@ fn compare(case: &str, target: f64, kernel: CUfunction, mut buffers: [u64; 3]) {
 fn main() -> Result<(), CUresult> {
     assert!(!driver().is_null(), "there is no CUDA driver");
     cuda_sys_shim::set_resolver(hooked);
-    let (mut context, mut module, mut kernel) = (null_mut(), null_mut(), null_mut());
-    // SAFETY: every output is a local, and both strings end in NUL.
+    let (mut context, mut module, mut kernels) = (null_mut(), null_mut(), [null_mut(); 2]);
+    let entries = KERNELS.map(|(_, name)| {
+        let name = name.to_string_lossy();
+        format!(".visible .entry {name}({PARAMETERS}) {{ ret; }}\n")
+    });
+    let ptx = format!(
+        ".version 6.0\n.target sm_60\n.address_size 64\n{}",
+        entries.concat()
+    );
+    let ptx = CString::new(ptx).expect("it has no NUL");
+    // SAFETY: every output is a local, and the strings end in NUL.
     unsafe {
         cuInit(0).check()?;
         cuDevicePrimaryCtxRetain(&mut context, 0).check()?;
         cuCtxSetCurrent(context).check()?;
-        cuModuleLoadData(&mut module, PTX.as_ptr().cast()).check()?;
-        cuModuleGetFunction(&mut kernel, module, c"empty".as_ptr()).check()?;
+        cuModuleLoadData(&mut module, ptx.as_ptr().cast()).check()?;
+        for (kernel, (_, name)) in kernels.iter_mut().zip(KERNELS) {
+            cuModuleGetFunction(kernel, module, name.as_ptr()).check()?;
+        }
     }
     let began = Instant::now();
     let buffers = [allocate(1 << 20)?, allocate(1 << 20)?, allocate(1 << 20)?];
@@ -127,8 +140,10 @@ fn main() -> Result<(), CUresult> {
         "the engine started, and made three allocations, in {:.2?}",
         began.elapsed()
     );
-    compare("the job fits", 100.0, kernel, buffers);
+    compare("the job fits", 100.0, kernels[1], buffers);
     allocate(MORE_THAN_THE_BUDGET)?;
-    compare("while paging", 1000.0, kernel, buffers);
+    for (kernel, (origin, _)) in kernels.into_iter().zip(KERNELS) {
+        compare(&format!("paging, {origin}"), 1000.0, kernel, buffers);
+    }
     Ok(())
 }

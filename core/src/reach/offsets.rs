@@ -1,5 +1,6 @@
 //! Integers that lead from one block's address into another block.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use hashbrown::HashMap;
@@ -19,7 +20,7 @@ const MOST_BASES: usize = 16;
 /// Some bytes of a kernel's arguments, read as a number.
 #[derive(Clone, Copy)]
 pub struct Integer {
-    /// The same for these bytes in every launch, and for no others.
+    /// A small number: the same for these bytes in every launch, and for no others.
     pub key: u32,
     /// Sign-extended.
     pub value: i64,
@@ -31,8 +32,8 @@ pub struct Integer {
 /// use every time, so a pairing is ruled out the first time that it does not.
 #[derive(Default)]
 pub struct Offsets {
-    /// A bit for each of the [`SCALES`].
-    ruled_out: HashMap<(Position, u32), u8, FxBuildHasher>,
+    /// For each pointer and each integer's key, a bit for each of the [`SCALES`].
+    ruled_out: HashMap<Position, Vec<u8>, FxBuildHasher>,
 }
 
 impl Offsets {
@@ -47,24 +48,33 @@ impl Offsets {
         guard: &Guard,
         mut visit: impl FnMut(Position, Block),
     ) {
+        let keys = integers.iter().map(|it| it.key as usize + 1).max();
+        let Some(keys) = keys else { return };
         for (position, base) in pointers.take(MOST_BASES) {
-            let own = own_range(tracker, base, guard);
+            let (own, mut visited) = (own_range(tracker, base, guard), 0..0);
+            let by_key = self.ruled_out.entry(position).or_default();
+            by_key.resize(keys.max(by_key.len()), 0);
             let possible = integers
                 .iter()
                 .filter(|integer| integer.value.unsigned_abs() < LARGEST_OFFSET);
             for integer in possible {
-                let ruled_out = self.ruled_out.entry((position, integer.key)).or_default();
+                let ruled_out = &mut by_key[integer.key as usize];
                 for (bit, scale) in SCALES.into_iter().enumerate() {
                     let target = base.wrapping_add_signed(integer.value * scale);
-                    if *ruled_out >> bit & 1 != 0 || own.contains(&target) {
+                    if *ruled_out >> bit & 1 != 0
+                        || own.contains(&target)
+                        || visited.contains(&target)
+                    {
                         continue;
                     }
-                    match tracker.resolve(target, guard) {
-                        Some(block) if block.is_in_use() => visit(position, block),
-                        Some(block) if is_deferred && block.kind == Kind::Dropped => {
-                            visit(position, block)
+                    let counts =
+                        |it: &Block| it.is_in_use() || is_deferred && it.kind == Kind::Dropped;
+                    match tracker.resolve(target, guard).filter(counts) {
+                        Some(block) => {
+                            visited = block.range.clone();
+                            visit(position, block);
                         }
-                        _ => *ruled_out |= u8::from(!is_deferred) << bit,
+                        None => *ruled_out |= u8::from(!is_deferred) << bit,
                     }
                 }
             }

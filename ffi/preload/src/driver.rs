@@ -121,7 +121,11 @@ impl Context {
     /// Whether the work before one of this context's events is over. An error means a broken context,
     /// which runs nothing more.
     pub fn has_reached(self, event: Event) -> Result<bool> {
-        insist(|| self.within(|| event.has_passed())).or_else(|_| event.wait().map(|()| true))
+        match insist(|| self.within(|| event.has_passed())) {
+            // This thread could not be relaxed, and may ask again after the capture.
+            Err(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) => Ok(false),
+            answer => answer.or_else(|_| event.wait().map(|()| true)),
+        }
     }
 
     /// A stream that neither waits for the legacy stream nor holds it up.
