@@ -51,8 +51,8 @@ tuning! {
     pause_operations: u64 = 8,
     /// Thousandths of the frames that the forecast may not fill, so that copies can run ahead.
     reserve_per_mille: usize = 15,
-    /// Frames more, at most, since a dead page keeps its frame for the work queued by then.
-    dying_frames: usize = 4,
+    /// Frames in that reserve, up to a twentieth of all, since a dead page keeps its frame for a while.
+    least_reserve: usize = 6,
     /// Operations ahead for which the addresses of new blocks are foreseen, to keep their frames.
     reuse_horizon: u64 = 512,
     /// Vacant pages compared when one must give up its frame, which bounds the search.

@@ -162,7 +162,7 @@ impl Pager {
         let peak = in_use * page_bytes + plan.growth.iter().max().unwrap_or(&0);
         let frames = self.frames.saturating_sub(self.pages.tally().fixed_frames);
         plan.reserve = if peak > self.frames as i64 * page_bytes {
-            frames * TUNING.reserve_per_mille / 1000 + TUNING.dying_frames.min(frames / 32)
+            (frames * TUNING.reserve_per_mille / 1000).max(TUNING.least_reserve.min(frames / 20))
         } else {
             0
         };
