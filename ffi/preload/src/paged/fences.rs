@@ -53,8 +53,8 @@ struct Batch {
 
 pub struct Fence {
     pub lane: Lane,
-    /// `None` if the work is known to have finished.
-    pub event: Option<Event>,
+    /// An error if none could be recorded, and then the work is known to have finished.
+    pub event: Result<Event>,
     id: u64,
     claims: Vec<Claim>,
 }
@@ -63,6 +63,8 @@ pub struct Fence {
 pub struct Fences {
     /// Queued work with no event behind it yet.
     batches: Vec<Batch>,
+    /// Kernels whose launch is under way, and which may already be running.
+    launching: Vec<Arc<Kernel>>,
     pub events: EventPool,
     next_id: u64,
     /// By id, each with the kernels before it.
@@ -84,8 +86,8 @@ impl Fence {
                 .within(|| event.record(stream))
                 .inspect_err(|_| event.destroy())
         };
-        self.event = event.ok().filter(|&event| record(event).is_ok());
-        if self.event.is_none() {
+        self.event = event.and_then(|event| record(event).map(|()| event));
+        if self.event.is_err() {
             context.wait_out(stream);
         }
     }
@@ -97,7 +99,7 @@ impl Fences {
         self.outstanding.insert(self.next_id, batch.kernels);
         let fence = Fence {
             lane: batch.lane,
-            event: None,
+            event: Err(CUDA_ERROR_NOT_READY),
             id: self.next_id,
             claims: batch.claims,
         };
@@ -108,13 +110,32 @@ impl Fences {
         )
     }
 
+    /// Counts `kernels` as in flight. Returns the index of the lane's open batch.
+    fn note_kernels(&mut self, lane: Lane, kernels: &[Arc<Kernel>]) -> usize {
+        let known = self.batches.iter().position(|batch| batch.lane == lane);
+        let index = known.unwrap_or_else(|| {
+            self.batches.push(Batch {
+                lane,
+                claims: Vec::new(),
+                size: paging::Batch::default(),
+                kernels: Vec::new(),
+            });
+            self.batches.len() - 1
+        });
+        let noted = &mut self.batches[index].kernels;
+        if kernels.last().map(Arc::as_ptr) != noted.last().map(Arc::as_ptr) {
+            noted.extend_from_slice(kernels);
+        }
+        index
+    }
+
     fn send(&mut self, fence: Fence) {
         self.overflow.extend(worker::offer(fence));
     }
 
     pub fn kernels_in_flight(&self) -> impl Iterator<Item = &Arc<Kernel>> {
         let unfenced = self.batches.iter().map(|batch| &batch.kernels);
-        self.outstanding.values().chain(unfenced).flatten()
+        (self.outstanding.values().chain(unfenced).flatten()).chain(&self.launching)
     }
 
     pub fn last_id(&self) -> u64 {
@@ -161,13 +182,24 @@ impl State {
         if self.fences.outstanding.remove(&fence.id).is_some() {
             self.complete(&fence.claims);
         }
-        if let Some(event) = fence.event {
+        if let Ok(event) = fence.event {
             self.fences.events.give_back(fence.lane.context, event);
         }
     }
 }
 
 impl Locked {
+    /// Makes the call that queues `kernels`, with the first counted as in flight meanwhile.
+    pub fn launch(&mut self, kernels: &[Arc<Kernel>], call: &dyn Fn() -> CUresult) -> Result {
+        self.fences.launching.extend(kernels.first().cloned());
+        let status = self.unlocked(call);
+        let launching = &mut self.fences.launching;
+        let index =
+            (kernels.first()).and_then(|own| launching.iter().position(|it| Arc::ptr_eq(it, own)));
+        index.map(|index| launching.swap_remove(index));
+        status.check()
+    }
+
     /// Completes `claims` once the work that this thread has just queued on `lane` has finished.
     /// It touches `bytes`; with `None` it gets an event at once.
     pub fn fence(
@@ -179,27 +211,13 @@ impl Locked {
     ) {
         // No other thread can reach a per-thread stream, and any stream may join a capture.
         let is_urgent = self.waiters > 0 || lane.thread != 0 || crate::captures::is_any_under_way();
+        let index = self.fences.note_kernels(lane, kernels);
         let State {
             fences: Fences { batches, .. },
             devices,
             ..
         } = &mut **self;
-        let index = batches
-            .iter()
-            .position(|batch| batch.lane == lane)
-            .unwrap_or_else(|| {
-                batches.push(Batch {
-                    lane,
-                    claims: Vec::new(),
-                    size: paging::Batch::default(),
-                    kernels: Vec::new(),
-                });
-                batches.len() - 1
-            });
         let batch = &mut batches[index];
-        if kernels.last().map(Arc::as_ptr) != batch.kernels.last().map(Arc::as_ptr) {
-            batch.kernels.extend_from_slice(kernels);
-        }
         let mut holds_more = false;
         for &(device, ticket) in claims {
             // So the worker has one ticket to complete, and this thread reuses one that is in its cache.

@@ -102,8 +102,7 @@ impl Locked {
         let operands = hinted.as_deref().unwrap_or(&reach.operands);
         let runs_on = (!work.kernels().is_empty()).then_some(device);
         let claims = self.claim(kind, operands, access, runs_on)?;
-        self.unlocked(call)
-            .check()
+        self.launch(work.kernels(), call)
             .inspect_err(|_| self.release(&claims))?;
         if let Work::Transfers(transfers) = work {
             transfers

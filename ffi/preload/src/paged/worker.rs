@@ -230,11 +230,9 @@ impl Worker {
 
     fn poll_fences(&mut self) {
         let mut is_done = |fence: &Fence| {
-            let outcome = fence
-                .event
-                .map(|event| fence.lane.context.has_reached(event));
-            self.has_faulted |= outcome == Some(Err(CUDA_ERROR_ILLEGAL_ADDRESS));
-            outcome != Some(Ok(false))
+            let outcome = (fence.event).and_then(|event| fence.lane.context.has_reached(event));
+            self.has_faulted |= outcome == Err(CUDA_ERROR_ILLEGAL_ADDRESS);
+            outcome != Ok(false)
         };
         self.fences.retain_mut(|queue| {
             while queue.front().is_some_and(&mut is_done) {
