@@ -59,8 +59,14 @@ impl Offsets {
                 .filter(|integer| integer.value.unsigned_abs() < LARGEST_OFFSET);
             for integer in possible {
                 let ruled_out = &mut by_key[integer.key as usize];
-                for (bit, scale) in SCALES.into_iter().enumerate() {
-                    let target = base.wrapping_add_signed(integer.value * scale);
+                let scaled = |scale| base.wrapping_add_signed(integer.value * scale);
+                let [nearest, .., furthest] = SCALES.map(scaled);
+                let holds_all =
+                    |block: &Range<u64>| block.contains(&nearest) && block.contains(&furthest);
+                if *ruled_out == (1 << SCALES.len()) - 1 || holds_all(&own) || holds_all(&visited) {
+                    continue;
+                }
+                for (bit, target) in SCALES.map(scaled).into_iter().enumerate() {
                     if *ruled_out >> bit & 1 != 0
                         || own.contains(&target)
                         || visited.contains(&target)

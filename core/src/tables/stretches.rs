@@ -88,6 +88,15 @@ impl Stretches {
             _ if range.is_empty() => return,
             other => other,
         };
+        // A kernel that is launched on the same blocks again brings no news.
+        if let Some(table) = self.tables.get_mut(&range.start)
+            && table.end == range.end
+            && matches!(targets, Targets::Guessed(_))
+            && table.targets == targets
+        {
+            table.stamp = stamp;
+            return;
+        }
         for (start, table) in self.take_overlapping(&range) {
             targets = targets.merged(&table.targets);
             range = range.start.min(start)..range.end.max(table.end);

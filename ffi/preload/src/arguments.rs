@@ -86,6 +86,7 @@ impl Found<'_> {
         let keys = |first: usize, width: usize| (2 * offset + first..).step_by(2 * width);
         let all = (wide.zip(keys(0, 8))).chain(narrow.zip(keys(1, 4)));
         let nonzero = all.filter(|(value, _)| *value != 0);
+        self.integers.reserve(bytes.len() / 8 + halves.len() / 4);
         self.integers.extend(nonzero.map(|(value, key)| Integer {
             key: key as u32,
             value,
