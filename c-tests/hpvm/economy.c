@@ -103,16 +103,16 @@ static size_t heap_bytes(void) {
 
 /* The smallest block that malloc hands out is 32 bytes, so a leak of one in each cycle shows. Memory
    that waits for an epoch comes and goes, so the lowest readings are compared. */
-static void check_flat(void (*cycle)(int)) {
-  enum { CYCLES = 1000, WINDOW = 200 };
+static void check_flat(void (*cycle)(int), int cycles) {
+  enum { WINDOW = 200 };
   size_t before = SIZE_MAX, after = SIZE_MAX;
-  for (int i = -2 * WINDOW; i < CYCLES + WINDOW; i++) {
+  for (int i = -2 * WINDOW; i < cycles + WINDOW; i++) {
     cycle(i);
-    size_t *lowest = i >= CYCLES ? &after : i < 0 && i >= -WINDOW ? &before : NULL;
+    size_t *lowest = i >= cycles ? &after : i < 0 && i >= -WINDOW ? &before : NULL;
     if (lowest && heap_bytes() < *lowest) *lowest = heap_bytes();
   }
   dprintf(STDERR_FILENO, "heap: %zu bytes, then %zu\n", before, after);
-  CHECK(after < before + 24 * CYCLES);
+  CHECK(after < before + 24 * (size_t)cycles);
 }
 
 static void *nothing(void *unused) { return unused; }
@@ -126,7 +126,8 @@ static void stream_cycle(int i) {
   llvm_hpvm_streamWait(graph);
 }
 
-TEST(a_thousand_launches_and_waits_leave_memory_flat) { check_flat(stream_cycle); }
+/* The map's spare nodes swing by up to 200 KiB, so a leak needs this many cycles to stand out. */
+TEST(many_launches_and_waits_leave_memory_flat) { check_flat(stream_cycle, 12000); }
 
 enum { PORTS = 1000 };
 static void *ports[PORTS];
@@ -179,7 +180,7 @@ TEST(a_thousand_kernels_leave_memory_flat) {
   lasting = llvm_hpvm_ocl_launch(path, "describe");
   int log = dup(STDOUT_FILENO);
   dup2(open("/dev/null", O_WRONLY), STDOUT_FILENO); /* the timer reports */
-  check_flat(kernel_cycle);
+  check_flat(kernel_cycle, 1000);
   fflush(stdout);
   dup2(log, STDOUT_FILENO);
   CHECK(spy_counts[BUFFERS] <= 66 && spy_counts[QUEUES] == 1);
