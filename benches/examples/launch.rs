@@ -12,12 +12,15 @@ use cuda_sys_shim::cuda::*;
 use ulms_benches::{medians, nanoseconds_each};
 
 /// ulms takes the first for one of `torch.compile`'s, and looks more closely at the second's arguments.
-const KERNELS: [(&str, &CStr); 2] = [("library", c"triton_poi_empty"), ("custom", c"empty")];
+const KERNELS: [&CStr; 2] = [c"triton_poi_empty", c"empty"];
 /// Three pointers and 512 more bytes of arguments, like a PyTorch kernel.
 const PARAMETERS: &str =
     ".param .u64 a, .param .u64 b, .param .u64 c, .param .align 8 .b8 rest[512]";
 /// Few enough to fit in the driver's queue, so that the host never waits for the GPU.
 const LAUNCHES: usize = 256;
+/// Numbers for those bytes. Taken as an offset, the second leads into the block that does not fit.
+const SMALL: u32 = 1;
+const LARGE: u32 = 0x0101_0101;
 const ROUNDS: usize = 401;
 const MORE_THAN_THE_BUDGET: usize = 512 << 20;
 
@@ -66,8 +69,8 @@ fn allocate(bytes: usize) -> Result<u64, CUresult> {
         .map(|()| address)
 }
 
-fn compare(case: &str, target: f64, kernel: CUfunction, mut buffers: [u64; 3]) {
-    let mut rest = [1_u8; 512];
+fn compare(case: &str, target: f64, kernel: CUfunction, mut buffers: [u64; 3], number: u32) {
+    let mut rest = [number; 128];
     let [a, b, c] = buffers
         .each_mut()
         .map(|buffer| std::ptr::from_mut(buffer).cast::<c_void>());
@@ -115,7 +118,7 @@ fn main() -> Result<(), CUresult> {
     assert!(!driver().is_null(), "there is no CUDA driver");
     cuda_sys_shim::set_resolver(hooked);
     let (mut context, mut module, mut kernels) = (null_mut(), null_mut(), [null_mut(); 2]);
-    let entries = KERNELS.map(|(_, name)| {
+    let entries = KERNELS.map(|name| {
         let name = name.to_string_lossy();
         format!(".visible .entry {name}({PARAMETERS}) {{ ret; }}\n")
     });
@@ -130,7 +133,7 @@ fn main() -> Result<(), CUresult> {
         cuDevicePrimaryCtxRetain(&mut context, 0).check()?;
         cuCtxSetCurrent(context).check()?;
         cuModuleLoadData(&mut module, ptx.as_ptr().cast()).check()?;
-        for (kernel, (_, name)) in kernels.iter_mut().zip(KERNELS) {
+        for (kernel, name) in kernels.iter_mut().zip(KERNELS) {
             cuModuleGetFunction(kernel, module, name.as_ptr()).check()?;
         }
     }
@@ -140,10 +143,10 @@ fn main() -> Result<(), CUresult> {
         "the engine started, and made three allocations, in {:.2?}",
         began.elapsed()
     );
-    compare("the job fits", 100.0, kernels[1], buffers);
+    compare("the job fits", 100.0, kernels[1], buffers, LARGE);
     allocate(MORE_THAN_THE_BUDGET)?;
-    for (kernel, (origin, _)) in kernels.into_iter().zip(KERNELS) {
-        compare(&format!("paging, {origin}"), 1000.0, kernel, buffers);
-    }
+    compare("paging, library", 1000.0, kernels[0], buffers, LARGE);
+    compare("paging, custom", 1000.0, kernels[1], buffers, SMALL);
+    compare("with offsets", 1000.0, kernels[1], buffers, LARGE);
     Ok(())
 }

@@ -19,6 +19,19 @@ pub fn explain(error: CUresult) {
 }
 
 impl State {
+    /// The program may have learned of a fault from a call that we do not see, and be about to end.
+    pub fn explain_if_faulted(&self) {
+        // SAFETY: the legacy stream's handle is always valid.
+        let query = || unsafe { cuStreamQuery(CU_STREAM_LEGACY) }.check();
+        let mut contexts = self.contexts.iter();
+        if GATE.is_paging()
+            && !crate::captures::is_any_under_way()
+            && contexts.any(|(it, _)| it.within(query) == Err(CUDA_ERROR_ILLEGAL_ADDRESS))
+        {
+            self.explain_illegal_address();
+        }
+    }
+
     /// Call before the fences of the broken context are retired.
     pub fn explain_illegal_address(&self) {
         static ONCE: Once = Once::new();

@@ -89,6 +89,7 @@ pub fn while_paused<T>(body: impl FnOnce(&mut Worker) -> T) -> T {
     let _ = RING.try_send(None);
     let mut worker = runtime::lock(&WORKER);
     PAUSERS.fetch_sub(1, SeqCst);
+    state::lock().explain_if_faulted();
     worker.settle();
     body(&mut worker)
 }
