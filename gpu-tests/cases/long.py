@@ -47,9 +47,6 @@ def memory_in_use() -> dict[str, int]:
     return {"card": Card().memory()[1], "pinned": job["host_bytes"], "resident": resident_bytes()}
 
 
-ROUNDS = int(os.environ.get("GRAPH_ROUNDS", 9300))
-
-
 def graph_rounds() -> Result:
     """Makes and destroys graphs, events and pointer tables, and notes the resident memory."""
     ballast, side = Ballast(), torch.cuda.Stream()
@@ -57,7 +54,7 @@ def graph_rounds() -> Result:
     systems = torch.randn(64, 16, 16, device=DEVICE) + 8 * torch.eye(16, device=DEVICE)
     resident = []
     with torch.cuda.stream(side):
-        for number in range(ROUNDS):
+        for number in range(9300):
             x = (x @ x).tanh()
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin()
@@ -70,7 +67,7 @@ def graph_rounds() -> Result:
             torch.cuda.empty_cache()
             if number % 8 == 0:
                 ballast.tensors[number // 8 % len(ballast.tensors)].add_(1)
-            if (number + 1) % (ROUNDS // 10) == 0:
+            if number % 930 == 929:
                 resident.append(resident_bytes())
         return {**digest([x, *ballast.sums()]), "resident": resident}
 
