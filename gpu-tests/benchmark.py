@@ -1,44 +1,29 @@
 #!/usr/bin/env python3
-"""Times full-size jobs natively, under ulms, with save_on_cpu and with checkpointing."""
+"""Times full-size jobs natively, under ulms, and with other ways to use less GPU memory."""
 
 import argparse
-import json
+import math
 import os
 import subprocess
 import sys
 import time
-from collections import Counter
-from fractions import Fraction
 from pathlib import Path
-from statistics import mean, median
-from typing import Any
+from statistics import median
 
-from child import GIB, MIB, WARM_UP_STEPS, Child, Outcome, python
+from bench.catalog import GROUPS, JOBS, PEERS, WARM_UP_STEPS
+from bench.results import Record, Results, share_of_peak, this_machine
+from bench.simulation import print_simulations, trace_of
+from bench.summary import print_headings, print_record, print_summary
+from bench.turns import Run, take_turns
+from child import Outcome
 
-JOBS = ["gpt2", "resnet", "llama", "bert", "decode", "vit", "lora", "lstm", "launches"]
-PEERS = ["save_on_cpu", "checkpointing"]
-# Budgets for ulms: none, a share of the native tensor peak, or a peer's own peak.
-VARIANTS = ["fits", "4/5", "2/3", "1/2", "at-save_on_cpu", *PEERS]
-ALL_VARIANTS = "fits, a fraction such as 1/3, PEER, at-PEER; PEER is " + " or ".join(PEERS)
-CHILDREN_AHEAD = 6
-
-# Milliseconds a step for a simulated pager that knows the future and compresses nothing, on an
-# H100 whose link moved 43 GB/s in and 48 out.
-ORACLE_LINK = 43 + 48
-ORACLE = {
-    "gpt2": {"4/5": 290, "2/3": 376, "1/2": 491, "at-save_on_cpu": 577},
-    "llama": {"4/5": 553, "2/3": 764, "1/2": 1056, "at-save_on_cpu": 1425},
-    "resnet": {"4/5": 131, "2/3": 196, "1/2": 276, "at-save_on_cpu": 417},
-    "bert": {"4/5": 356, "2/3": 366, "1/2": 440},
-    "decode": {"4/5": 116, "2/3": 124, "1/2": 166},
-}
-HEADINGS = ["job", "variant", "MiB", "ms", "x native", "oracle", "simulated", "GiB out", "GiB in"]
-Run = tuple[str, str]  # A job and a variant.
-
-
-def print_row(*cells: object, note: str = "") -> None:
-    job, variant, *figures = cells
-    print(f"{job:9}{variant:17}", *(f"{figure:>9}" for figure in figures), note, flush=True)
+VARIANTS = ["fits", "4/5", "95%", "1/2", "at-peer"]
+# TRL does what save_on_cpu does, but overlaps its copies.
+USUAL_PEERS = [peer for peer in PEERS if peer != "save_on_cpu"]
+EPILOG = f"""A time is the mean of the steps after the first {WARM_UP_STEPS}. PyTorch is
+    deterministic in every run, and one under ulms fails unless its losses or outputs are the
+    native ones, bit for bit. The best peer is the fastest offloader that saves a tenth of the
+    peak. The jobs need torchvision, transformers and peft, and the peers trl and accelerate."""
 
 
 def start_up_milliseconds(command: list[str]) -> float:
@@ -53,146 +38,187 @@ def start_up_milliseconds(command: list[str]) -> float:
 class Benchmark:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        self.native: dict[str, dict[str, Any]] = {}
-        self.records: list[dict[str, Any]] = []
-        self.failed = False
+        self.deadline = time.monotonic() + arguments.stop_after
+        self.results = Results(this_machine(), dict(arguments.env))
+        self.left_out: list[str] = []
 
-    def plan(self) -> list[Run]:
-        """Runs that need no measured peak go first, so that the others can start up meanwhile."""
-        jobs, variants = self.arguments.jobs, self.arguments.variants
-        first = ["native", *(["fits"] if "fits" in variants else [])]
-        first += ["traced"] if self.arguments.traces else []
-        paged = [variant for variant in variants if variant not in ("fits", *PEERS)]
-        runs = [(job, variant) for variant in first for job in jobs]
-        return runs + [(job, variant) for job in jobs if job != "launches" for variant in paged]
+    def steps(self, job: str) -> int:
+        return WARM_UP_STEPS + (self.arguments.steps or JOBS[job].timed_steps)
 
-    def budget(self, job: str, variant: str) -> int | None:
-        """None until the peak that it depends on has been measured."""
-        mode = variant.removeprefix("at-") if variant.startswith("at-") else "plain"
-        measured = self.native.get(job, {}).get(mode)
-        share = Fraction(variant) if mode == "plain" else 1
-        return measured and int(measured["peak"] * share)
+    def peers(self, job: str) -> list[str]:
+        return [peer for peer in PEERS if peer in JOBS[job].peers and peer in self.arguments.peers]
 
-    def trace(self, job: str) -> str:
-        return os.path.abspath(self.arguments.traces / f"{job}.trace")
+    def reuse(self, earlier: Results) -> None:
+        if earlier.machine != self.results.machine:
+            sys.exit(f"--reuse: those figures are from another machine or boot: {earlier.machine}")
+        self.results.link = earlier.link
+        for job in self.arguments.jobs:
+            runs = earlier.passed(job)
+            is_whole = all(name in runs for name in ["native", *self.peers(job)])
+            if is_whole and len(runs["native"].steps) == self.steps(job):
+                for record in runs.values():
+                    self.add(record)
 
-    def start(self, job: str, variant: str) -> Child | None:
-        command = python("timed_job.py", job, str(self.arguments.steps), "plain")
-        ulms = [self.arguments.ulms, "run"]
-        if variant == "native":
-            wanted = {variant.removeprefix("at-") for variant in self.arguments.variants}
-            return Child([*command, "link", *(peer for peer in PEERS if peer in wanted)])
-        if variant == "fits":
-            return Child(command, ulms)
+    def native_runs(self) -> list[Run]:
+        runs: list[Run] = []
+        for job in self.arguments.jobs:
+            if not self.results.passed(job):
+                link = [] if runs or self.results.link else ["link"]
+                runs.append(Run(job, "native", [str(self.steps(job)), *self.peers(job), *link]))
+        return runs
+
+    def ulms_run(self, job: str, variant: str, ulms: str) -> Run:
+        run = Run(job, variant, [str(self.steps(job))], ulms, environment=self.results.environment)
         if variant == "traced":
-            return Child(command, [*ulms, "--trace", self.trace(job)])
-        budget = self.budget(job, variant)
-        return Child(command, [*ulms, "--gpu-memory", str(budget)]) if budget else None
+            run.options = ["--trace", str(trace_of(self.arguments.traces, job))]
+        elif variant != "fits":
+            run.budget = self.results.budget(job, variant)
+        return run
+
+    def runs_without_budgets(self) -> list[Run]:
+        jobs, binaries = self.arguments.jobs, self.arguments.ulms
+        fitting = binaries if "fits" in self.arguments.variants else []
+        tracing = binaries[:1] if self.arguments.traces else []
+        runs = [self.ulms_run(job, "fits", ulms) for job in jobs for ulms in fitting]
+        return runs + [self.ulms_run(job, "traced", ulms) for job in jobs for ulms in tracing]
+
+    def runs_with_budgets(self) -> list[Run]:
+        runs = [
+            self.ulms_run(job, variant, ulms)
+            for variant in self.arguments.variants
+            for job in self.arguments.jobs
+            for ulms in self.arguments.ulms
+            if variant != "fits" and JOBS[job].takes_budgets
+        ]
+        self.left_out += [f"{run.job} {run.variant} (no peak)" for run in runs if not run.budget]
+        return [run for run in runs if run.budget]
+
+    def add(self, record: Record) -> None:
+        self.results.records.append(record)
+        print_record(self.results, record)
+        if self.arguments.json:
+            self.results.write(self.arguments.json)
+
+    def add_native(self, job: str, outcome: Outcome) -> None:
+        self.results.link = outcome.result.get("link", self.results.link)
+        unfinished = {"failure": outcome.failure()}
+        self.add(Record(job, "native", **outcome.result.get("plain", unfinished)))
+        for peer in self.peers(job) if "plain" in outcome.result else []:
+            self.add(Record(job, peer, **outcome.result.get(peer, unfinished)))
+
+    def add_ulms(self, run: Run, outcome: Outcome) -> None:
+        record = Record(
+            run.job, run.variant, run.ulms, run.budget, **outcome.result.get("plain", {})
+        )
+        record.stats, record.seconds = dict(outcome.stats), outcome.seconds
+        native = self.results.passed(run.job).get("native")
+        if outcome.status != 0:
+            record.failure = outcome.failure()
+        elif not native:
+            record.failure = "there is no native run to compare with"
+        elif record.digest != native.digest:
+            record.failure = "the results differ from the native ones"
+        self.add(record)
+
+    def measure(self, runs: list[Run]) -> None:
+        options, done = self.arguments, 0
+        for run, outcome in take_turns(runs, options.together, options.timeout, self.deadline):
+            done += 1
+            if run.ulms:
+                self.add_ulms(run, outcome)
+            else:
+                self.add_native(run.job, outcome)
+        self.left_out += [f"{run.job} {run.variant} (no time)" for run in runs[done:]]
 
     def run(self) -> None:
-        runs = self.plan()
-        started: dict[Run, Child | None] = {}
-        for index, run in enumerate(runs):
-            for upcoming in runs[index : index + CHILDREN_AHEAD]:
-                started[upcoming] = started.get(upcoming) or self.start(*upcoming)
-            if child := started.pop(run):
-                self.show(*run, child.finish(self.arguments.timeout))
-
-    def simulated(self, job: str, budget: int, stats: Counter[str]) -> str:
-        """A trace holds no data, so how well the pages packed comes from the measured run."""
-        command = [self.arguments.ulms, "simulate", self.trace(job), "--json"]
-        for way, speed in self.native[job].get("link", {}).items():
-            command += [f"--link-{way}", str(speed)]
-        compressed, unchanged = stats["bytes_saved_compressed"], stats["bytes_saved_unchanged"]
-        if compressed or unchanged:
-            copied = stats["bytes_in"] + stats["bytes_out"] - unchanged
-            command += ["--compressed-to", str(1 - compressed / copied)]
-            command += ["--unchanged", str(unchanged / stats["bytes_out"])]
-        done = subprocess.run([*command, "--gpu-memory", str(budget)], capture_output=True)
-        if done.returncode:
-            return "failed"
-        steps = json.loads(done.stdout)["step_seconds"]
-        return f"{1e3 * mean(steps[WARM_UP_STEPS:]):.0f}" if steps[WARM_UP_STEPS:] else "no steps"
-
-    def show(self, job: str, variant: str, outcome: Outcome) -> None:
-        result = outcome.result
-        self.records.append({"job": job, "variant": variant, **result, "stats": outcome.stats})
-        if variant == "native":
-            self.native[job] = result
-        if outcome.status != 0:
-            self.failed = True
-            print_row(job, variant, note=f"FAILED: {outcome.failure()}")
-        if "plain" not in result or "plain" not in self.native[job]:
-            return
-        native_ms, link = self.native[job]["plain"]["ms"], self.native[job].get("link", {})
-
-        def row(label: str, mode: str, size: int, *more: str, note: str = "") -> None:
-            ms = result[mode]["ms"]
-            print_row(
-                job, label, size // MIB, f"{ms:.1f}", f"{ms / native_ms:.2f}", *more, note=note
-            )
-
-        note = f"CUDA start {result['start_seconds']:.2f} s"
-        if variant == "native":
-            speeds = ", ".join(f"{speed:.1f} {way}" for way, speed in link.items())
-            row("native", "plain", result["plain"]["peak"], note=f"{note}; link GB/s {speeds}")
-            for peer in PEERS:
-                if peer in result:
-                    row(peer, peer, result[peer]["peak"])
-            return
-        budget = None if variant in ("fits", "traced") else self.budget(job, variant)
-        oracle = simulated = "-"
-        if link and variant in ORACLE.get(job, {}):
-            at_this_link = ORACLE[job][variant] * ORACLE_LINK / (link["in"] + link["out"])
-            oracle = f"{max(native_ms, at_this_link):.0f}"
-        if budget and self.arguments.traces:
-            simulated = self.simulated(job, budget, outcome.stats)
-        moved = [
-            outcome.stats[key] / self.arguments.steps / GIB for key in ("bytes_out", "bytes_in")
-        ]
-        if budget:
-            note = "steps " + " ".join(f"{ms:.0f}" for ms in result["plain"]["steps"])
-        size = budget or outcome.stats["peak_device_bytes"]
-        row(
-            f"ulms {variant}",
-            "plain",
-            size,
-            oracle,
-            simulated,
-            *map("{:.1f}".format, moved),
-            note=note,
-        )
+        for ulms in self.arguments.ulms:
+            bare, wrapped = map(start_up_milliseconds, (["true"], [ulms, "run", "true"]))
+            print(f"`true` starts in {bare:.1f} ms, and `{ulms} run true` in {wrapped:.1f}")
+        print_headings()
+        if self.arguments.reuse:
+            self.reuse(Results.read(self.arguments.reuse))
+        # Budgets come from the peaks that the first runs measure.
+        self.measure(self.native_runs() + self.runs_without_budgets())
+        self.measure(self.runs_with_budgets())
 
 
 def variant(text: str) -> str:
-    if text.removeprefix("at-") not in PEERS and text != "fits" and Fraction(text) <= 0:
+    is_named = text in ["fits", "at-peer", *(f"at-{peer}" for peer in PEERS)]
+    if not is_named and (share_of_peak(text) or 0) <= 0:
         raise ValueError(text)
     return text
 
 
-def main() -> bool:
-    epilog = """ms is the mean from the third step on. The oracle is scaled to this run's link, and
-        never below the native time. GiB moved are per step, over all steps."""
-    parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
-    parser.add_argument("ulms", type=os.path.abspath, help="the path of the ulms command")
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--variants", nargs="*", type=variant, default=VARIANTS, help=ALL_VARIANTS)
-    parser.add_argument("--steps", type=int, choices=range(3, 1000), default=5, metavar="N")
-    parser.add_argument("--traces", type=Path, help="record traces in this folder, and simulate")
-    parser.add_argument("--json", type=Path, help="write every figure to this file")
-    parser.add_argument("--timeout", type=float, default=120, help="seconds for each process")
-    parser.add_argument("--dry-run", action="store_true", help="try the scripts on the CPU")
+def setting(text: str) -> tuple[str, str]:
+    name, value = text.split("=", 1)
+    return name, value
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, epilog=EPILOG)
+    add = parser.add_argument
+    add("ulms", nargs="*", type=os.path.abspath, help="paths of ulms commands, to run in turn")
+    add("--jobs", nargs="+", choices=[*GROUPS, *JOBS], default=["all"], help="all omits launches")
+    add(
+        "--variants",
+        nargs="*",
+        type=variant,
+        default=VARIANTS,
+        help="budgets for ulms: fits (none), a share of the native peak such as 4/5 or 95%%, "
+        "at-peer (the best peer's peak) or at-PEER",
+    )
+    add("--peers", nargs="*", choices=PEERS, default=USUAL_PEERS, help="each where it applies")
+    add("--steps", type=count, metavar="N", help="steps to time, in place of each job's number")
+    add("--env", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="set under ulms")
+    add(
+        "--traces", type=Path, metavar="DIR", help="record traces with the first ulms, and simulate"
+    )
+    add("--json", type=Path, metavar="FILE", help="write every figure to this file")
+    add("--reuse", type=Path, metavar="FILE", help="take this boot's native and peer runs from it")
+    add("--show", type=Path, metavar="FILE", help="print an earlier run's tables, and run nothing")
+    add("--together", type=count, default=30, metavar="N", help="processes that start at once")
+    add("--timeout", type=float, default=120, metavar="SECONDS", help="for each process")
+    add("--stop-after", type=float, default=math.inf, metavar="SECONDS", help="then begin no run")
+    add("--dry-run", action="store_true", help="try the scripts on the CPU")
     arguments = parser.parse_args()
+    chosen = [job for name in arguments.jobs for job in GROUPS.get(name, [name])]
+    arguments.jobs = list(dict.fromkeys(chosen))
+    return arguments
+
+
+def show(file: Path) -> Results:
+    results = Results.read(file)
+    print_headings()
+    for record in results.records:
+        print_record(results, record)
+    print_summary(results)
+    return results
+
+
+def main() -> bool:
+    arguments = parse_arguments()
     if arguments.dry_run:
         os.environ["GPU_TESTS_DRY_RUN"] = "1"
-    bare, wrapped = map(start_up_milliseconds, (["true"], [arguments.ulms, "run", "true"]))
-    print(f"`true` starts in {bare:.1f} ms, and `ulms run true` in {wrapped:.1f}")
-    print_row(*HEADINGS)
-    benchmark = Benchmark(arguments)
-    benchmark.run()
-    if arguments.json:
-        arguments.json.write_text(json.dumps(benchmark.records, indent=1))
-    return not benchmark.failed
+    if arguments.show:
+        results = show(arguments.show)
+    else:
+        if arguments.traces:
+            arguments.traces.mkdir(parents=True, exist_ok=True)
+        benchmark = Benchmark(arguments)
+        benchmark.run()
+        results = benchmark.results
+        print_summary(results)
+        if benchmark.left_out:
+            print("Not run:", ", ".join(benchmark.left_out))
+    for ulms in arguments.ulms if arguments.traces else []:
+        print_simulations(results, ulms, arguments.traces)
+    return not any(record.failure for record in results.records)
 
 
 if __name__ == "__main__":

@@ -1,35 +1,42 @@
-"""The benchmark's child: `timed_job.py JOB STEPS MODE...`. It leaves CUDA alone until released."""
+"""The benchmark's child: `timed_job.py JOB STEPS [PEER...] [link]`.
 
+It loads its libraries, says that it is ready, and waits for a line of input. Then it times the job
+as it is, and a fresh copy under each peer.
+"""
+
+import gc
 import importlib
+import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from functools import partial
-from statistics import mean
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-import jobs
-from child import WARM_UP_STEPS, report
+from bench import peers
+from bench.catalog import JOBS
+from child import GIB, MIB, report
 from jobs import DEVICE, DRY_RUN
 
-# Imported while the child before this one is being timed.
-SLOW_IMPORTS = {
-    "gpt2": "transformers.models.gpt2.modeling_gpt2",
-    "bert": "transformers.models.bert.modeling_bert",
-    **dict.fromkeys(["llama", "lora", "decode"], "transformers.models.llama.modeling_llama"),
-    **dict.fromkeys(["resnet", "vit"], "torchvision.models"),
-}
+# Libraries keep some workspaces. More than this is a job that was not freed.
+MOST_LEFT_OVER = 256 * MIB
+
+
+def time_when_idle() -> float:
+    if not DRY_RUN:
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
-    if not DRY_RUN:
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return time_when_idle() - start
 
 
 def link_speed() -> dict[str, float]:
@@ -54,33 +61,81 @@ def link_speed() -> dict[str, float]:
     }
 
 
-def measure(job: jobs.Job, mode: str, steps: int) -> dict[str, Any]:
-    around_forward: Any = nullcontext
-    if mode == "save_on_cpu":
-        around_forward = partial(torch.autograd.graph.save_on_cpu, pin_memory=not DRY_RUN)
-    if mode == "checkpointing":
-        job.use_checkpointing()
-    if not DRY_RUN:
-        torch.cuda.reset_peak_memory_stats()
-    times = [1e3 * seconds_of(partial(job.step, n, around_forward)) for n in range(steps)]
-    peak = 1 << 30 if DRY_RUN else torch.cuda.max_memory_allocated()
-    return {"ms": mean(times[WARM_UP_STEPS:]), "steps": times, "peak": peak}
+def measure(name: str, steps: int, set_up: Callable[[Any], None]) -> dict[str, Any]:
+    from cases.common import digest
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    if (left := torch.cuda.memory_allocated()) > MOST_LEFT_OVER:
+        raise RuntimeError(f"an earlier run still holds {left // MIB} MiB, which spoils the peak")
+    torch.manual_seed(0)
+    began = time.perf_counter()
+    job = getattr(importlib.import_module(f"jobs.{name}"), name)()
+    set_up(job)
+    times: list[float] = []
+    outputs: list[Tensor] = []
+    start = time_when_idle()
+
+    def after_step(output: Tensor) -> None:
+        nonlocal start
+        times.append(1e3 * (time_when_idle() - start))
+        outputs.append(output.to("cpu", copy=True))
+        # The model was built on the card, which must not count against a peer that moves it away.
+        if len(times) == 1 and not DRY_RUN:
+            torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+
+    job.run(steps, after_step)
+    peak = GIB if DRY_RUN else torch.cuda.max_memory_allocated()
+    # A peer's hooks can keep the weights alive, in cycles that the collector cannot see.
+    for weight in job.model.parameters():
+        if weight.is_cuda:
+            weight.untyped_storage().resize_(0)
+    seconds = time.perf_counter() - began
+    return {"steps": times, "peak": peak, "seconds": seconds, **digest(outputs)}
 
 
-def main(name: str, steps: str, *modes: str) -> None:
-    # Optimizers import the second when they are first made.
-    for module in (SLOW_IMPORTS.get(name, "torch"), "torch._dynamo"):
+def prepare(name: str, chosen: Sequence[str]) -> None:
+    """Does the slow parts of starting, which need almost none of the card."""
+    # This makes PyTorch deterministic, so that runs can be compared bit for bit.
+    importlib.import_module("cases.common")
+    # PyTorch gives cuBLAS a workspace for each stream, so users have no need to set this.
+    del os.environ["CUBLAS_WORKSPACE_CONFIG"]
+    # Optimizers import the first of these when they are first made.
+    for module in ["torch._dynamo", *JOBS[name].imports]:
         importlib.import_module(module)
+    for peer in set(chosen) & set(peers.IMPORTS):
+        # A peer that is not installed fails in its own turn, and the others still run.
+        with suppress(ImportError):
+            importlib.import_module(peers.IMPORTS[peer])
+    # A trace that began now would count the wait for a turn as the host's work.
+    if "ULMS_TRACE" not in os.environ:
+        loads_libraries = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Linear(8, 8)).to(DEVICE)
+        loads_libraries(torch.ones(1, 8, 10, 10, device=DEVICE)).sum().backward()
+        time_when_idle()
+    # A full collection over all that was imported would take longer than a step.
+    gc.freeze()
+
+
+def main(name: str, steps: str, *extras: str) -> None:
+    chosen = [extra for extra in extras if extra != "link"]
+    prepare(name, chosen)
+    report({"ready": True})
     if not sys.stdin.readline():
         return
-    report({"start_seconds": seconds_of(lambda: torch.ones(1, device=DEVICE))})
-    torch.manual_seed(0)
-    if "link" in modes and not DRY_RUN:
+    if "link" in extras and not DRY_RUN:
         report({"link": link_speed()})
-    job = getattr(jobs, name)()
-    for mode in modes:
-        if mode == "plain" or (mode != "link" and job.optimizer):
-            report({mode: measure(job, mode, int(steps))})
+    plain = measure(name, int(steps), lambda _: None)
+    report({"plain": plain})
+    for peer in chosen:
+        try:
+            set_up = partial(peers.SET_UP[peer], native_peak=plain["peak"])
+            if JOBS[name].lengths_vary and peer in peers.PIN_BY_SIZE:
+                # A rehearsal fills PyTorch's cache of pinned memory.
+                measure(name, int(steps), set_up)
+            report({peer: measure(name, int(steps), set_up)})
+        except Exception:
+            report({peer: {"failure": traceback.format_exc(limit=-4)}})
 
 
 if __name__ == "__main__":
