@@ -18,7 +18,6 @@ HERE = Path(__file__).resolve().parent
 MARK = "RESULT "
 MIB = 1 << 20
 GIB = 1 << 30
-WARM_UP_STEPS = 2  # Left out of a timing.
 
 
 def report(result: Mapping[str, Any]) -> None:

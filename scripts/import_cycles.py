@@ -9,7 +9,7 @@ it with `pub use`, are not imports. Method calls name no path, so they are not s
 import argparse
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -117,7 +117,7 @@ def owner(path: Name, modules: dict[Name, Module], seen: frozenset[Name] = froze
     return name
 
 
-def imports(sources: dict[str, str], whole: Collection[str] = ()) -> Graph:
+def imports(sources: dict[str, str]) -> Graph:
     """What each file imports. `sources` has the text of each, by its path in the source folder."""
     modules = {}
     for file, source in sources.items():
@@ -126,13 +126,10 @@ def imports(sources: dict[str, str], whole: Collection[str] = ()) -> Graph:
             name = name[:-1]
         modules[name] = parse(name, file, source)
 
-    def label(name: Name) -> str:
-        return name[0] if name and name[0] in whole else modules[name].file
-
-    graph: Graph = {label(name): set() for name in modules}
-    for name, module in modules.items():
+    graph: Graph = {}
+    for module in modules.values():
         owners = {owner(path, modules) for path in module.paths}
-        graph[label(name)] |= {label(it) for it in owners if it in modules} - {label(name)}
+        graph[module.file] = {modules[it].file for it in owners if it in modules} - {module.file}
     return graph
 
 
@@ -152,16 +149,13 @@ def cycles(graph: Graph) -> Iterator[list[str]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, help="the `src` folder of a crate")
-    parser.add_argument(
-        "--whole", action="append", default=[], help="a top-level module to take as one file"
-    )
     arguments = parser.parse_args()
     status = 0
     for folder in arguments.folders:
         sources = {str(it.relative_to(folder)): it.read_text() for it in folder.rglob("*.rs")}
         if not sources:
             parser.error(f"{folder} has no Rust files")
-        for cycle in cycles(imports(sources, arguments.whole)):
+        for cycle in cycles(imports(sources)):
             print(f"{folder}: import cycle: {' -> '.join(cycle)}", file=sys.stderr)
             status = 1
     return status

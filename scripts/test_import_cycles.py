@@ -5,8 +5,8 @@ import unittest
 from import_cycles import cycles, imports
 
 
-def files_in_cycles(sources: dict[str, str], whole: tuple[str, ...] = ()) -> set[str]:
-    return {file for cycle in cycles(imports(sources, whole)) for file in cycle}
+def files_in_cycles(sources: dict[str, str]) -> set[str]:
+    return {file for cycle in cycles(imports(sources)) for file in cycle}
 
 
 class ImportCycles(unittest.TestCase):
@@ -43,11 +43,6 @@ class ImportCycles(unittest.TestCase):
                 mod tests { use super::*; }""",
         }
         self.assertEqual(files_in_cycles(sources), set())
-
-    def test_a_module_can_be_taken_whole(self) -> None:
-        sources = {"p/a.rs": "use crate::q;", "p/b.rs": "", "q.rs": "use crate::p::b;"}
-        self.assertEqual(files_in_cycles(sources), set())
-        self.assertEqual(files_in_cycles(sources, whole=("p",)), {"p", "q.rs"})
 
 
 if __name__ == "__main__":

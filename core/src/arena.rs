@@ -1,6 +1,6 @@
-//! Where a program's allocations go in the reserved addresses, and which pages they need.
+//! Where a program's allocations go in the reserved addresses.
 
-use alloc::collections::{BTreeMap, BTreeSet, btree_map::Entry};
+use alloc::collections::{BTreeMap, BTreeSet};
 use core::ops::Range;
 
 /// The driver aligns every allocation to this, and programs rely on it.
@@ -44,15 +44,13 @@ fn unit_for(bytes: u64) -> u64 {
     }
 }
 
-/// A best-fit allocator of addresses, with a count of the users of each page.
+/// A best-fit allocator of addresses.
 pub struct Arena {
     page_bytes: u64,
     /// Start to end. No two holes are adjacent.
     holes: BTreeMap<u64, u64>,
     /// The same holes, as (length, start).
     holes_by_length: BTreeSet<(u64, u64)>,
-    /// Page address to the number of occupied ranges that overlap it; never zero.
-    users: BTreeMap<u64, u32>,
     /// The starts of the allocations that are followed by a page of unused addresses.
     guarded: BTreeSet<u64>,
 }
@@ -64,7 +62,6 @@ impl Arena {
             page_bytes,
             holes: BTreeMap::new(),
             holes_by_length: BTreeSet::new(),
-            users: BTreeMap::new(),
             guarded: BTreeSet::new(),
         };
         arena.add_hole(addresses);
@@ -151,40 +148,6 @@ impl Arena {
         self.add_hole(range);
     }
 
-    /// The address of each page that `range` overlaps.
-    pub fn pages_of(&self, range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
-        (range.start & !(self.page_bytes - 1)..range.end).step_by(self.page_bytes as usize)
-    }
-
-    /// Notes that `range` needs memory, and reports each page that nothing needed before.
-    pub fn occupy(&mut self, range: &Range<u64>, mut newly_needed: impl FnMut(u64)) {
-        for page in self.pages_of(range) {
-            let users = self.users.entry(page).or_default();
-            *users += 1;
-            if *users == 1 {
-                newly_needed(page);
-            }
-        }
-    }
-
-    /// Undoes [`Arena::occupy`], and reports each page that nothing needs any more.
-    pub fn vacate(&mut self, range: &Range<u64>, mut no_longer_needed: impl FnMut(u64)) {
-        for page in self.pages_of(range) {
-            if let Entry::Occupied(mut users) = self.users.entry(page) {
-                *users.get_mut() -= 1;
-                if *users.get() == 0 {
-                    users.remove();
-                    no_longer_needed(page);
-                }
-            }
-        }
-    }
-
-    /// The pages that something needs, in address order.
-    pub fn occupied_pages(&self) -> impl ExactSizeIterator<Item = u64> + '_ {
-        self.users.keys().copied()
-    }
-
     fn add_hole(&mut self, hole: Range<u64>) {
         if !hole.is_empty() {
             self.holes.insert(hole.start, hole.end);
@@ -207,21 +170,6 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
     const ALL: Range<u64> = 1 << 40..2 << 40;
-
-    #[test]
-    fn small_allocations_share_a_page_until_the_last_one_goes() {
-        let mut arena = Arena::new(ALL, 4 * MIB);
-        let (first, second) = (arena.place(1).unwrap(), arena.place(1000).unwrap());
-        let mut pages = Vec::new();
-        arena.occupy(&first, |page| pages.push(page));
-        arena.occupy(&second, |page| pages.push(page));
-        assert_eq!(pages, [ALL.start]);
-        arena.vacate(&first, |_| {
-            panic!("the second allocation still needs the page")
-        });
-        arena.vacate(&second, |page| pages.push(page));
-        assert_eq!(pages, [ALL.start, ALL.start]);
-    }
 
     #[test]
     fn allocations_keep_clear_of_decoys_while_there_is_room() {

@@ -8,7 +8,7 @@ use crate::sync::atomic::{AtomicU64, Ordering::*, fence};
 
 const PAGING: u64 = 1;
 const HALTED: u64 = 2;
-/// Paging has ended with some dead pages left unmapped.
+/// Paging has ended with some dead pages left unmapped, or may be about to.
 const GAPS: u64 = 4;
 /// Two counts, each far above any number of threads.
 const ONE_UNTRACKED: u64 = 1 << 3;
@@ -27,7 +27,7 @@ pub struct Gate(AtomicU64);
 pub enum Mode {
     /// Every page has a frame.
     Fitting,
-    /// Every live page has, so a new block may need one.
+    /// Every live page has, or paging is ending, so a new block must ask the engine for its frames.
     FittingWithGaps,
     /// The pager must be told of all work and all blocks.
     Paging,
@@ -49,7 +49,7 @@ impl Gate {
     /// `None` while the gate is halted.
     #[inline]
     pub fn try_enter(&self) -> Option<Pass<'_>> {
-        // Acquire: pairs with `end_paging` and `resume`, after which all memory is in place.
+        // Acquire: pairs with each change of mode and with `resume`, so all memory is in place.
         let state = self.0.fetch_add(ONE_UNTRACKED, Acquire);
         let mut pass = Pass {
             gate: self,
@@ -63,10 +63,10 @@ impl Gate {
         (state & HALTED == 0).then_some(pass)
     }
 
-    /// From now on, new passes are tracked.
+    /// From now on, new passes are tracked. It also takes back [`Gate::propose_end`].
     pub fn begin_paging(&self) {
-        // Relaxed: the fence does the ordering.
-        self.0.fetch_or(PAGING, Relaxed);
+        // Release: pairs with `try_enter`, whose caller then sees what was made ready for paging.
+        self.0.fetch_or(PAGING, Release);
         // Relaxed: a report that misses the gaps sees the paging, which came first in this word.
         self.0.fetch_and(!GAPS, Relaxed);
         // SeqCst: pairs with the fence in `mode_after_report`.
@@ -80,17 +80,17 @@ impl Gate {
         self.0.load(Relaxed) & PAGING != 0
     }
 
-    /// For a thread that has just changed the block map: either it learns here that the pager must
-    /// be told, or whoever begins paging sees the change.
+    /// For a thread that has just changed the block map and, if it found the job paging, sent its
+    /// report. Either whoever changes the mode sees those, or this thread learns of it here.
     #[inline]
     pub fn mode_after_report(&self) -> Mode {
-        // SeqCst: pairs with the fence in `begin_paging`; each side writes, then reads the other's.
+        // SeqCst: pairs with the fences of the two changes; each side writes, then reads the other's.
         fence(SeqCst);
         // Acquire: pairs with `end_paging`, so the caller sees which pages were left unmapped.
         match self.0.load(Acquire) & (PAGING | GAPS) {
             0 => Mode::Fitting,
-            GAPS => Mode::FittingWithGaps,
-            _ => Mode::Paging,
+            PAGING => Mode::Paging,
+            _ => Mode::FittingWithGaps,
         }
     }
 
@@ -100,10 +100,18 @@ impl Gate {
         self.0.load(Acquire) & UNTRACKED == 0
     }
 
-    /// Leaves paging mode, unless a pass other than the caller's `own` is still held.
+    /// Call before the last look at the reports that have been sent. Later ones ask the engine.
+    pub fn propose_end(&self) {
+        // Relaxed: the fence does the ordering.
+        self.0.fetch_or(GAPS, Relaxed);
+        // SeqCst: pairs with the fence in `mode_after_report`.
+        fence(SeqCst);
+    }
+
+    /// Leaves paging mode as proposed, unless a pass other than the caller's `own` is still held.
     pub fn end_paging(&self, own: Option<&Pass<'_>>, has_gaps: bool) -> bool {
-        let alone = PAGING + own.map_or(0, |pass| pass.count);
-        let fitting = alone - PAGING + u64::from(has_gaps) * GAPS;
+        let passes = own.map_or(0, |pass| pass.count);
+        let (alone, fitting) = (passes + PAGING + GAPS, passes + u64::from(has_gaps) * GAPS);
         // Release: pairs with `try_enter`, whose caller then launches on the memory put in place.
         // Relaxed on failure: the caller just stays in paging mode.
         self.0
@@ -158,6 +166,7 @@ mod tests {
         let (own, other) = (gate.try_enter().unwrap(), gate.try_enter().unwrap());
         assert!(!early.is_tracked() && own.is_tracked() && !gate.untracked_have_left());
         drop(early);
+        gate.propose_end();
         assert!(gate.untracked_have_left() && !gate.end_paging(Some(&own), false));
         drop(other);
         assert!(gate.end_paging(Some(&own), false));
@@ -170,6 +179,8 @@ mod tests {
         for (has_gaps, mode) in [(true, Mode::FittingWithGaps), (false, Mode::Fitting)] {
             gate.begin_paging();
             assert_eq!(gate.mode_after_report(), Mode::Paging);
+            gate.propose_end();
+            assert_eq!(gate.mode_after_report(), Mode::FittingWithGaps);
             assert!(gate.end_paging(None, has_gaps) && !gate.is_paging());
             assert_eq!(gate.mode_after_report(), mode);
         }

@@ -1,4 +1,4 @@
-//! The maps, the ring and the paging policy, with no I/O, threads or CUDA.
+//! The maps, the ring and the paging engine, with no I/O, threads or CUDA.
 
 #![no_std]
 
@@ -10,12 +10,13 @@ pub mod arena;
 pub mod arguments;
 pub mod block_map;
 pub mod disjoint;
+pub mod engine;
 pub mod epoch;
 pub mod forecast;
 pub mod gate;
 pub mod hints;
-pub mod mover;
 pub mod packing;
+pub mod paging;
 pub mod prefetch;
 pub mod reach;
 pub mod small_list;
@@ -23,7 +24,6 @@ pub mod tables;
 pub mod tensor_map;
 pub mod tracker;
 
-pub mod paging;
 mod recycler;
 pub mod ring;
 mod sync;

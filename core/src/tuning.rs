@@ -39,7 +39,7 @@ tuning! {
 
     // Plans.
 
-    /// Steps of planning that each page touched pays for, since planning holds up launches.
+    /// Steps of planning that each page touched pays for, since no page moves meanwhile.
     plan_work_per_touch: usize = 8,
     /// Steps of planning that each operation pays for, in a job of very many pages and blocks.
     plan_work_per_operation: u64 = 16,
@@ -71,10 +71,6 @@ tuning! {
     history_uses: usize = 1 << 18,
     /// Uses remembered for one operation, so that a graph does not push out all others.
     uses_per_operation: usize = 1 << 10,
-    /// Journal entries that are worth letting go of the pager for.
-    entries_worth_lending: usize = 512,
-    /// Journal entries at which whoever adds another makes the forecast catch up, to bound the memory.
-    most_unlearned_entries: usize = 1 << 14,
     /// Operations that a following cursor may step from where it was expected. Stale pointers vote for more.
     cursor_step: u64 = 48,
     /// Operations that it may skip on the evidence of the kernel alone.

@@ -3,7 +3,9 @@
 
 use std::ops::Range;
 
-use ulms_core::paging::{Access, Move, MoveKind, Operation, Pager, Sectors, Ticket, Touch};
+use ulms_core::paging::{
+    Access, Extent, Location, Move, MoveKind, Operation, Pager, Sectors, Ticket, Tier, Touch,
+};
 
 const PAGE: u64 = 64 * 16;
 
@@ -13,7 +15,7 @@ fn pages(numbers: Range<u64>) -> Range<u64> {
 
 fn pager(page_count: u64, frames: usize) -> Pager {
     let mut pager = Pager::new(PAGE);
-    (0..page_count).for_each(|page| pager.add_page(page * PAGE, false));
+    (0..page_count).for_each(|page| pager.add_page(page * PAGE, None));
     pager.set_capacity(frames, page_count as usize + 2);
     pager
 }
@@ -26,11 +28,22 @@ fn submit(pager: &mut Pager, range: Range<u64>, dropped: bool, access: Access) -
     })
 }
 
+fn destination(order: &Move) -> Option<Location> {
+    let (start, bytes) = (order.page, PAGE);
+    let extent = |tier| Extent { tier, start, bytes };
+    match order.kind {
+        MoveKind::Back | MoveKind::Fetch => Some(Location::mapped(extent(Tier::Card))),
+        MoveKind::Evict => Some(Location::unmapped(extent(Tier::Host))),
+        MoveKind::MapHost => Some(Location::mapped(extent(Tier::Host))),
+        MoveKind::Discard => None,
+    }
+}
+
 fn settle(pager: &mut Pager) -> Vec<Move> {
     std::iter::from_fn(|| {
         pager
-            .next_move()
-            .inspect(|order| pager.finish_move(order.page, true))
+            .next_move(|_| true)
+            .inspect(|order| pager.finish_move(order.page, destination(order)))
     })
     .collect()
 }
@@ -115,11 +128,12 @@ fn a_page_is_recalled_when_a_block_is_born_in_it_as_it_leaves() {
     let mut pager = pager_with_a_dead_page();
     run(&mut pager, 0..16);
     pager.set_capacity(0, 4);
-    assert_eq!(pager.next_move().unwrap().kind, MoveKind::Evict);
+    let order = pager.next_move(|_| true).unwrap();
+    assert_eq!(order.kind, MoveKind::Evict);
     assert!(!pager.is_recalled(0));
     pager.block_created(16..32);
     assert!(pager.is_recalled(0));
-    pager.finish_move(0, false);
+    pager.finish_move(0, order.from);
     assert_eq!(saved(&mut pager), Sectors(0b11));
 }
 
@@ -170,6 +184,7 @@ fn a_ticket_with_its_pages_in_place_overtakes_a_waiting_one() {
         [Move {
             page: PAGE,
             kind: MoveKind::MapHost,
+            from: None,
             data: Sectors(0)
         }]
     );
@@ -194,4 +209,17 @@ fn live_pages_come_back_once_they_have_fitted_for_long() {
     assert!(!pager.live_pages_resident());
     idle(&mut pager, 5000);
     assert!(pager.live_pages_resident());
+}
+
+#[test]
+fn a_latched_page_is_passed_over_until_its_launch_is_submitted() {
+    let mut pager = pager(3, 2);
+    run(&mut pager, pages(0..2));
+    pager.set_capacity(0, 5);
+    let order = pager.next_move(|page| page != 0).unwrap();
+    assert_eq!((order.page, pager.next_move(|_| false)), (PAGE, None));
+    pager.finish_move(order.page, destination(&order));
+    assert_eq!(settle(&mut pager), []);
+    run(&mut pager, pages(0..1));
+    assert_eq!(settle(&mut pager)[0].page, 0);
 }

@@ -3,6 +3,7 @@
 
 pub mod arguments;
 pub mod block_map;
+pub mod engine;
 pub mod hpvm;
 pub mod images;
 pub mod pager;

@@ -32,6 +32,11 @@ fn the_pager_keeps_its_promises() {
     run(ulms_fuzz::pager::check, 400, 1500);
 }
 
+#[test]
+fn the_engine_keeps_its_invariants() {
+    run(ulms_fuzz::engine::check, 1500, 3000);
+}
+
 /// Each left a launch waiting for ever.  They are too rare for the random cases to find.
 #[test]
 fn the_pager_survives_what_once_stopped_it() {

@@ -22,8 +22,8 @@ def save_on_cpu(job: Workload, native_peak: int) -> None:
 
 
 def trl(job: Workload, native_peak: int) -> None:
-    from accelerate import PartialState  # type: ignore[import-not-found]
-    from trl.models import get_act_offloading_ctx_manager  # type: ignore[import-not-found]
+    from accelerate import PartialState
+    from trl.models import get_act_offloading_ctx_manager
 
     # TRL logs through accelerate, which refuses until it has a state.
     PartialState()

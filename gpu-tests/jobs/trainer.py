@@ -65,7 +65,7 @@ class TrainerJob(Workload):
 
 
 def trainer() -> Workload:
-    from peft import LoraConfig, get_peft_model  # type: ignore[import-not-found]
+    from peft import LoraConfig, get_peft_model
 
     adapters = LoraConfig(r=16, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     return TrainerJob(get_peft_model(qwen3_model(), adapters))

@@ -58,6 +58,7 @@ fn no_untracked_launch_overlaps_paging() {
         device.gate.begin_paging();
         if device.gate.untracked_have_left() {
             device.move_out_and_back();
+            device.gate.propose_end();
             device.gate.end_paging(None, false);
         }
         for launcher in launchers {
@@ -74,11 +75,9 @@ fn paging_does_not_end_under_another_threads_pass() {
         device.gate.begin_paging();
         let launcher = spawn_with(&device, |device| {
             let pass = device.gate.try_enter().unwrap();
-            assert_eq!(
-                device.gate.mode_after_report() == Mode::Paging,
-                pass.is_tracked()
-            );
+            assert_eq!(device.gate.is_paging(), pass.is_tracked());
         });
+        device.gate.propose_end();
         let own = device.gate.try_enter().unwrap();
         while !device.gate.end_paging(Some(&own), false) {
             thread::yield_now();
@@ -102,15 +101,50 @@ fn a_report_reaches_the_pager_by_one_way_or_the_other() {
 }
 
 #[test]
+fn paging_does_not_end_behind_a_report_that_was_sent() {
+    explore(3, || {
+        let device = Arc::new(Device::default());
+        device.gate.begin_paging();
+        let reporter = spawn_with(&device, |device| {
+            device.reported.store(true, Relaxed);
+            device.gate.mode_after_report() != Mode::Paging
+        });
+        device.gate.propose_end();
+        let found_by_engine = device.reported.load(Relaxed);
+        assert!(reporter.join().unwrap() || found_by_engine);
+    });
+}
+
+#[test]
+fn a_tracked_launch_sees_what_was_made_ready_for_paging() {
+    explore(3, || {
+        let device = Arc::new(Device::default());
+        let launcher = spawn_with(&device, |device| {
+            if device
+                .gate
+                .try_enter()
+                .is_some_and(|pass| pass.is_tracked())
+            {
+                assert!(device.reported.load(Relaxed));
+            }
+        });
+        device.reported.store(true, Relaxed);
+        device.gate.begin_paging();
+        launcher.join().unwrap();
+    });
+}
+
+#[test]
 fn a_reporter_that_finds_paging_over_sees_its_result() {
     explore(3, || {
         let device = Arc::new(Device::default());
         device.gate.begin_paging();
         let pager = spawn_with(&device, |device| {
             device.move_out_and_back();
+            device.gate.propose_end();
             assert!(device.gate.end_paging(None, false));
         });
-        if device.gate.mode_after_report() != Mode::Paging {
+        if device.gate.mode_after_report() == Mode::Fitting {
             assert_eq!(device.memory.get(), Memory::InPlace);
         }
         pager.join().unwrap();

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use ulms_core::engine::Direction;
+
 /// The link's speeds in GB/s, which is bytes per nanosecond. The defaults are an H100's on PCIe 5.
 #[derive(Clone, Copy, clap::Args)]
 pub struct Speeds {
@@ -46,34 +48,25 @@ fn speed(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "expected GB/s between 0.01 and 100000, such as 43".into())
 }
 
-/// Which way a copy goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// To the device.
-    In,
-    /// To the host.
-    Out,
-}
-
 /// A page's copy. Times are in nanoseconds.
-pub struct Transfer<Job> {
+pub struct Transfer {
     pub direction: Direction,
-    pub job: Job,
+    pub page: u64,
     pub bytes: u64,
     pub start: f64,
     pub end: f64,
     bytes_left: f64,
 }
 
-pub struct Link<Job> {
+pub struct Link {
     speeds: Speeds,
     now: f64,
-    queues: [VecDeque<Transfer<Job>>; 2],
+    queues: [VecDeque<Transfer>; 2],
     /// Copies that have ended, oldest first.
-    pub ended: VecDeque<Transfer<Job>>,
+    pub ended: VecDeque<Transfer>,
 }
 
-impl<Job> Link<Job> {
+impl Link {
     pub fn new(speeds: Speeds) -> Self {
         Self {
             speeds,
@@ -88,11 +81,11 @@ impl<Job> Link<Job> {
         bytes as f64 / self.speeds.link_in
     }
 
-    pub fn enqueue(&mut self, time: f64, direction: Direction, job: Job, bytes: u64) {
+    pub fn enqueue(&mut self, time: f64, direction: Direction, page: u64, bytes: u64) {
         self.advance(time);
         let transfer = Transfer {
             direction,
-            job,
+            page,
             bytes,
             start: time,
             end: time,
@@ -128,13 +121,6 @@ impl<Job> Link<Job> {
             }
         }
         self.flow_until(time.max(self.now));
-    }
-
-    pub fn queued_bytes(&self, direction: Direction) -> u64 {
-        self.queues[direction as usize]
-            .iter()
-            .map(|transfer| transfer.bytes)
-            .sum()
     }
 
     /// Waits from `time` until one queue is empty, and returns when that is.

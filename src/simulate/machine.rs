@@ -1,26 +1,29 @@
-//! The clocks of a paging program: its host thread, the pager thread, the link and the GPU.
+//! The clocks of a paging program: its host thread, the worker, the link and the GPU.
 //!
-//! The host leads. Before it does anything, the pager thread catches up with it.
+//! The host leads. Before it does anything, the worker catches up with it.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use ulms_core::paging::{Batch, Operation, Pager, Ticket};
+use ulms_core::engine::{Batch, Engine, Event, Latches, Phase, Position};
+use ulms_core::epoch::enter;
+use ulms_core::paging::{Extent, Operation, Tier, pages_of};
+use ulms_core::tracker::Tracker;
+use ulms_core::tuning::TUNING;
 
 use super::link::Speeds;
-use super::mover::Mover;
-use super::packing::Packer;
-use super::{Event, Outcome};
+use super::worker::Worker;
+use super::{Observer, Outcome};
 
-/// The nanoseconds that the host takes for an operation, and the pager thread to notice something.
+/// The nanoseconds that the host takes for an operation, and the worker to notice something.
 const ISSUE: f64 = 8_000.0;
 const WAKE: f64 = 20_000.0;
 /// What an operation and its tensors cost the host besides, while paging, with cold caches.
 const TRACKING: f64 = 4_000.0;
 /// How many operations the host can be ahead of the GPU.
 const QUEUE_DEPTH: usize = 1000;
-
-pub type Observer<'a> = &'a mut dyn FnMut(Event<'_>);
 
 /// When an operation ran, and how long the GPU had waited for its pages.
 pub struct Timing {
@@ -30,53 +33,107 @@ pub struct Timing {
 }
 
 pub struct Machine {
-    /// Absent until the allocations outgrow the budget.
-    pub pager: Option<Pager>,
+    pub engine: Engine,
     pub outcome: Outcome,
+    latches: Arc<Latches>,
     page_bytes: u64,
+    /// Where the next extent begins.
+    next_extent: u64,
+    /// The bytes in use on the card and on the host, as last observed.
+    memory: [u64; 2],
     host: f64,
-    pub mover: Mover,
+    worker: Worker,
     /// GPU time that packing has taken from queued work, to be added to the next operation.
     delay: f64,
-    /// The pager thread waits for a copy, a fence or the host.
+    /// The worker waits for a copy, a fence or the host.
     asleep: bool,
-    /// All streams share one queue, since a trace does not say how they depend on each other.
+    /// All streams share one queue and one lane, since a trace does not say how they depend on each other.
     gpu: f64,
     stream_ends: HashMap<u64, f64>,
     queued: VecDeque<f64>,
-    /// The work with no event behind it yet, and its one ticket.
-    batch: Option<(Batch, Ticket)>,
-    fenced: VecDeque<(f64, Ticket)>,
+    last: Position,
+    /// The work with no fence behind it yet.
+    batch: Option<Batch>,
+    fences: VecDeque<(f64, Position)>,
 }
 
 impl Machine {
     pub fn new(budget: u64, page_bytes: u64, speeds: Speeds) -> Self {
+        let engine = Engine::new(budget, page_bytes, speeds.savings.packing());
         Self {
-            pager: None,
+            latches: engine.latches(),
+            engine,
             outcome: Outcome {
                 gpu_memory: budget,
                 ..Outcome::default()
             },
             page_bytes,
+            next_extent: 0,
+            memory: [0; 2],
             host: 0.0,
-            mover: Mover::new(
-                page_bytes,
-                speeds,
-                Packer::new(speeds.savings, budget, page_bytes),
-            ),
+            worker: Worker::new(speeds),
             delay: 0.0,
             asleep: true,
             gpu: 0.0,
             stream_ends: HashMap::new(),
             queued: VecDeque::new(),
+            last: Position { lane: 0, number: 0 },
             batch: None,
-            fenced: VecDeque::new(),
+            fences: VecDeque::new(),
         }
     }
 
     /// When everything issued so far is done.
     pub fn end(&self) -> f64 {
         self.host.max(self.gpu)
+    }
+
+    pub fn tell(&mut self, event: Event<'_>) {
+        self.engine.apply(event, &enter());
+    }
+
+    /// An allocation or a tensor is born, and gets its memory at once.
+    pub fn create(&mut self, range: Range<u64>, observe: Observer<'_>) {
+        for tier in [Tier::Card, Tier::Host] {
+            for _ in 0..self.engine.shortage(tier) / self.page_bytes {
+                let (start, bytes) = (self.next_extent, self.page_bytes);
+                self.next_extent += bytes;
+                self.tell(Event::Stocked(Extent { tier, start, bytes }));
+            }
+        }
+        self.tell(Event::Created(range.clone()));
+        if self.engine.is_outgrown() {
+            self.tell(Event::PagingBegan);
+        } else if self.engine.phase() == Phase::Fitting && !self.engine.is_resident(&range) {
+            self.work_in_host(observe);
+        }
+    }
+
+    /// As the driver's own free does, this waits for all work.
+    pub fn free(&mut self, placed: Range<u64>, observe: Observer<'_>) {
+        self.fence();
+        self.synchronize(None, observe);
+        self.tell(Event::Freed(placed.clone()));
+        self.tell(Event::Vacated(placed));
+        if self.engine.phase() == Phase::Fitting {
+            self.tell(Event::Tidy);
+            self.work_in_host(observe);
+        }
+    }
+
+    fn work_in_host(&mut self, observe: Observer<'_>) {
+        while self.worker.step(&mut self.engine, &enter(), observe) {}
+        self.note_memory(self.end(), observe);
+    }
+
+    /// The first paged operation waits for the work from before, and tells the engine what is dropped.
+    pub fn finish_starting(&mut self, tracker: &Tracker, observe: Observer<'_>) {
+        if self.engine.phase() == Phase::Starting {
+            self.synchronize(None, observe);
+            tracker.for_each_dropped(0..u64::MAX, &enter(), |it| self.tell(Event::Dropped(it)));
+            self.tell(Event::BuffersLoaded(TUNING.most_buffers));
+            self.tell(Event::EarlierWorkFinished);
+        }
     }
 
     /// Holds the host until the operation's pages are ready, then queues it.
@@ -92,26 +149,25 @@ impl Machine {
         } else {
             None
         };
-        let issue = ISSUE + self.pager.as_ref().map_or(0.0, |_| TRACKING);
+        let is_paging = self.engine.phase() != Phase::Fitting;
+        let issue = ISSUE + if is_paging { TRACKING } else { 0.0 };
         self.wait_until((self.host + issue).max(room_at.unwrap_or(0.0)), observe);
         let unhindered = self.end();
-        self.wait_until(self.mover.planned_at, observe);
-        let ticket = self.pager.as_mut().map(|pager| pager.submit(operation));
-        let mut duration = nanos as f64 + std::mem::take(&mut self.delay);
-        if let Some(ticket) = ticket {
-            self.wake_pager();
-            self.hold_until(|pager| pager.is_ready(ticket), observe)?;
-            duration += self
-                .mover
-                .link
-                .read_in_place(self.bytes_in_slots(operation));
-        }
+        let in_place = match is_paging {
+            true => self.start(operation, observe)?,
+            false => 0,
+        };
         let start = self.end();
-        self.gpu = start + duration;
+        let slowdown = std::mem::take(&mut self.delay) + self.worker.link.read_in_place(in_place);
+        self.gpu = start + nanos as f64 + slowdown;
         self.queued.push_back(self.gpu);
         self.stream_ends.insert(stream, self.gpu);
-        if let Some(ticket) = ticket {
-            self.add_to_batch(ticket, operation);
+        if is_paging && (self.batch.get_or_insert_default()).add(operation.touches, self.page_bytes)
+        {
+            self.fence();
+        }
+        if (self.worker.ending.take()).is_some_and(|it| self.engine.can_end_paging(it)) {
+            self.tell(Event::PagingEnded);
         }
         let stall = start - unhindered;
         self.outcome.stall_seconds += stall / 1e9;
@@ -122,6 +178,38 @@ impl Machine {
         })
     }
 
+    /// Returns the bytes that the operation uses from their slots.
+    fn start(&mut self, operation: Operation<'_>, observe: Observer<'_>) -> Result<u64> {
+        let (lane, number) = (self.last.lane, self.last.number + 1);
+        let position = Position { lane, number };
+        if self.latches.take(operation.touches, &enter()) {
+            self.tell(Event::Started(operation, position));
+            self.wake_worker();
+            self.last = position;
+            return Ok(0);
+        }
+        self.fence();
+        self.wait_until(self.worker.planned_at, observe);
+        let Some(ticket) = self.engine.submit(operation) else {
+            return Ok(0);
+        };
+        self.wake_worker();
+        while self.engine.is_waiting(ticket) {
+            let Some(time) = self.next_step() else {
+                bail!(
+                    "the engine has stopped with an operation still waiting; this is a bug in ulms"
+                );
+            };
+            self.host = self.host.max(time);
+            self.step_worker(time, observe);
+        }
+        self.tell(Event::Queued(ticket, position));
+        self.last = position;
+        let pages = (operation.touches.iter()).flat_map(|it| pages_of(&it.range, self.page_bytes));
+        let in_slots = pages.filter(|&page| !self.engine.is_resident(&(page..page + 1)));
+        Ok(in_slots.collect::<HashSet<_>>().len() as u64 * self.page_bytes)
+    }
+
     /// The host does work of its own.
     pub fn work(&mut self, nanos: u64, observe: Observer<'_>) {
         self.wait_until(self.host + nanos as f64, observe);
@@ -129,132 +217,68 @@ impl Machine {
 
     /// The host waits for one stream, or for all.
     pub fn synchronize(&mut self, stream: Option<u64>, observe: Observer<'_>) {
-        self.fence();
         let end = stream.map_or(Some(self.gpu), |stream| self.stream_ends.remove(&stream));
         self.wait_until(end.unwrap_or(0.0), observe);
     }
 
-    pub fn remove_page(&mut self, page: u64, observe: Observer<'_>) -> Result<()> {
-        self.hold_until(|pager| pager.remove_page(page), observe)?;
-        self.mover.host_mapped.remove(&page);
-        Ok(())
-    }
-
-    pub fn note_memory(&mut self, time: f64, frames: usize, slots: usize, observe: Observer<'_>) {
-        let (device_bytes, host_bytes) = (
-            frames as u64 * self.page_bytes,
-            slots as u64 * self.page_bytes,
-        );
+    fn note_memory(&mut self, time: f64, observe: Observer<'_>) {
+        let memory = [Tier::Card, Tier::Host].map(|tier| self.engine.used_bytes(tier));
+        if std::mem::replace(&mut self.memory, memory) == memory {
+            return;
+        }
+        let [device_bytes, host_bytes] = memory;
         self.outcome.peak_device_bytes = self.outcome.peak_device_bytes.max(device_bytes);
         self.outcome.peak_host_bytes = self.outcome.peak_host_bytes.max(host_bytes);
-        observe(Event::Memory {
+        observe(super::Event::Memory {
             time: time as u64,
             device_bytes,
             host_bytes,
         });
     }
 
-    fn bytes_in_slots(&self, operation: Operation<'_>) -> u64 {
-        if self.mover.host_mapped.is_empty() {
-            return 0;
-        }
-        let pages = operation.touches.iter().flat_map(|touch| {
-            (touch.range.start & !(self.page_bytes - 1)..touch.range.end)
-                .step_by(self.page_bytes as usize)
-        });
-        let in_slots: HashSet<_> = pages
-            .filter(|page| self.mover.host_mapped.contains(page))
-            .collect();
-        in_slots.len() as u64 * self.page_bytes
-    }
-
-    fn add_to_batch(&mut self, ticket: Ticket, operation: Operation<'_>) {
-        let (batch, kept) = self.batch.get_or_insert((Batch::default(), ticket));
-        let has_grown = self
-            .pager
-            .as_mut()
-            .and_then(|pager| pager.merge(*kept, ticket));
-        let sizes = operation
-            .touches
-            .iter()
-            .map(|touch| touch.range.end - touch.range.start);
-        batch.count(sizes.sum(), has_grown != Some(false));
-        if batch.is_full() {
-            self.fence();
-        }
-    }
-
     fn fence(&mut self) {
-        self.fenced
-            .extend(self.batch.take().map(|(_, ticket)| (self.gpu, ticket)));
+        (self.fences).extend(self.batch.take().map(|_| (self.gpu, self.last)));
     }
 
-    fn wake_pager(&mut self) {
+    fn wake_worker(&mut self) {
         if self.asleep {
-            let noticed = self.host.max(self.mover.time) + WAKE;
-            self.mover.time = self
-                .next_pager_step()
-                .map_or(noticed, |other| other.min(noticed));
+            let noticed = self.host.max(self.worker.time) + WAKE;
+            self.worker.time = self.next_step().map_or(noticed, |other| other.min(noticed));
             self.asleep = false;
         }
     }
 
     fn wait_until(&mut self, time: f64, observe: Observer<'_>) {
         self.host = self.host.max(time);
-        while let Some(time) = self.next_pager_step().filter(|&time| time <= self.host) {
-            self.step_pager(time, observe);
+        while let Some(time) = self.next_step().filter(|&time| time <= self.host) {
+            self.step_worker(time, observe);
         }
     }
 
-    fn hold_until(
-        &mut self,
-        mut done: impl FnMut(&mut Pager) -> bool,
-        observe: Observer<'_>,
-    ) -> Result<()> {
-        while !self.pager.as_mut().is_none_or(&mut done) {
-            self.fence();
-            let Some(time) = self.next_pager_step() else {
-                bail!(
-                    "the pager has stopped with an operation still waiting; this is a bug in ulms"
-                );
-            };
-            self.host = self.host.max(time);
-            self.step_pager(time, observe);
-        }
-        Ok(())
-    }
-
-    fn next_pager_step(&self) -> Option<f64> {
+    fn next_step(&self) -> Option<f64> {
         if !self.asleep {
-            return Some(self.mover.time);
+            return Some(self.worker.time);
         }
         let ends = [
-            self.mover.link.next_end().map(|(end, _)| end),
-            self.fenced.front().map(|(end, _)| *end),
+            self.worker.link.next_end().map(|(end, _)| end),
+            self.fences.front().map(|(end, _)| *end),
         ];
         ends.into_iter()
             .flatten()
             .reduce(f64::min)
-            .map(|end| end.max(self.mover.time) + WAKE)
+            .map(|end| end.max(self.worker.time) + WAKE)
     }
 
-    fn step_pager(&mut self, time: f64, observe: Observer<'_>) {
-        let Some(pager) = &mut self.pager else {
-            return;
-        };
-        while let Some(&(_, ticket)) = self.fenced.front().filter(|(end, _)| *end <= time) {
-            pager.complete(ticket);
-            self.fenced.pop_front();
+    fn step_worker(&mut self, time: f64, observe: Observer<'_>) {
+        while let Some(&(_, position)) = self.fences.front().filter(|(end, _)| *end <= time) {
+            self.tell(Event::Finished(position));
+            self.fences.pop_front();
         }
-        let before = (pager.frames_in_use(), pager.slots_in_use());
-        self.mover.time = time;
-        self.asleep = !self.mover.step(pager, observe);
-        let kernel_time = std::mem::take(&mut self.mover.kernel_time);
+        self.worker.time = time;
+        self.asleep = !self.worker.step(&mut self.engine, &enter(), observe);
+        let kernel_time = std::mem::take(&mut self.worker.kernel_time);
         self.delay += kernel_time.min(self.gpu - time).max(0.0);
-        [self.outcome.bytes_in, self.outcome.bytes_out] = self.mover.copied;
-        let (frames, slots) = (pager.frames_in_use(), pager.slots_in_use());
-        if (frames, slots) != before {
-            self.note_memory(time, frames, slots, observe);
-        }
+        [self.outcome.bytes_in, self.outcome.bytes_out] = self.worker.copied;
+        self.note_memory(time, observe);
     }
 }

@@ -1,26 +1,27 @@
 //! `ulms simulate`: what a recorded program would cost under a memory budget, with no GPU.
 //!
-//! The trace drives the engine's own arena, tracker and pager, which learn of each record only
-//! when the simulated host reaches it. Only the time that things take is modelled.
+//! It is an executor of the library's own engine, which learns of each record only when the
+//! simulated host reaches it. Only the time that things take is modelled.
 
 mod link;
 mod machine;
-mod mover;
 mod packing;
 mod program;
 mod reader;
 mod replay;
 mod steps;
+mod worker;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+pub use ulms_core::engine::Direction;
 use ulms_settings::{Amount, Size};
 
 use crate::table;
-pub use link::{Direction, Speeds};
+pub use link::Speeds;
 pub use replay::Trace;
 
 /// Predict from a trace what each memory budget would cost, with no GPU
@@ -82,6 +83,8 @@ pub enum Event<'a> {
     /// A step boundary.
     Step { time: u64 },
 }
+
+type Observer<'a> = &'a mut dyn FnMut(Event<'_>);
 
 /// What an operation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

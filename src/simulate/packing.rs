@@ -1,7 +1,8 @@
 //! What packing saves and costs. A trace holds no data, so the user says how well it packs.
 
-use ulms_core::packing::{self, most_packed_bytes};
-use ulms_core::paging::{Move, MoveKind, Pager};
+use std::collections::HashSet;
+
+use ulms_core::engine::{Copy, Direction, Kernel, Packing, Report, Run};
 
 /// An H100 packs or unpacks this many bytes in a nanosecond while the link is busy, using all of the GPU.
 const KERNEL_SPEED: f64 = 220.0;
@@ -28,59 +29,56 @@ fn share(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "expected a share between 0 and 1, such as 0.7 or 70%".into())
 }
 
-pub struct Packer {
+/// Stands in for the packing kernels.
+pub struct Codec {
     savings: Savings,
-    page_bytes: u64,
-    buffers: usize,
-    /// Grows with each eviction. One that takes it to 1 finds its page unchanged.
+    /// Grows with each packed eviction. One that takes it to 1 finds its page unchanged.
     unchanged_due: f64,
+    /// Pages whose copies are yet to be queued, and are to cost nothing.
+    unchanged: HashSet<u64>,
+    runs: u64,
 }
 
-impl Packer {
-    pub fn new(savings: Savings, budget: u64, page_bytes: u64) -> Self {
-        let is_on = savings.compressed_to.or(savings.unchanged).is_some();
-        let frames = if is_on { budget / page_bytes } else { 0 };
+impl Savings {
+    pub fn packing(self) -> Packing {
+        match self.compressed_to.or(self.unchanged) {
+            Some(_) => Packing::Auto,
+            None => Packing::Never,
+        }
+    }
+}
+
+impl Codec {
+    pub fn new(savings: Savings) -> Self {
         Self {
             savings,
-            page_bytes,
-            buffers: packing::buffers_for(frames as usize),
             unchanged_due: 0.0,
+            unchanged: HashSet::new(),
+            runs: 0,
         }
     }
 
-    fn is_on(&self) -> bool {
-        self.buffers > 0
+    /// The kernel's report, and the nanoseconds that it takes from the GPU.
+    pub fn run(&mut self, run: &Run) -> (Report, f64) {
+        let bytes = run.data.bytes(run.plain.bytes) as f64;
+        if run.kernel == Kernel::Pack {
+            let due = self.unchanged_due + self.savings.unchanged.unwrap_or(0.0);
+            self.unchanged_due = due.fract();
+            self.unchanged.extend((due >= 1.0).then_some(run.page));
+        }
+        self.runs += 1;
+        let report = Report {
+            packed_bytes: (bytes * self.savings.compressed_to.unwrap_or(1.0)) as u64,
+            fingerprint: [self.runs; 4],
+        };
+        (report, bytes / KERNEL_SPEED)
     }
 
-    /// Gives the pager the frames that the staging buffers leave.
-    pub fn set_capacity(&self, pager: &mut Pager, frames: usize, slots: usize) {
-        let (frames, copies) = packing::share_for_pager(frames, self.buffers);
-        pager.set_capacity(frames, slots + self.buffers);
-        pager.set_copies_in_flight(copies);
-    }
-
-    /// The bytes that a move puts on the link, and the nanoseconds that it takes from the GPU.
-    pub fn cost_of(&mut self, Move { kind, data, .. }: Move) -> (u64, f64) {
-        let bytes = data.bytes(self.page_bytes);
-        let packed = (bytes as f64 * self.savings.compressed_to.unwrap_or(1.0)) as u64;
-        let packed = Some(packed).filter(|&packed| packed <= most_packed_bytes(bytes));
-        let kernel = bytes as f64 / KERNEL_SPEED;
-        match kind {
-            _ if !self.is_on() => (bytes, 0.0),
-            MoveKind::Evict => {
-                let due = self.unchanged_due + self.savings.unchanged.unwrap_or(0.0);
-                self.unchanged_due = due.fract();
-                (
-                    if due < 1.0 {
-                        packed.unwrap_or(bytes)
-                    } else {
-                        0
-                    },
-                    kernel,
-                )
-            }
-            MoveKind::Fetch => packed.map_or((bytes, 0.0), |packed| (packed, kernel)),
-            MoveKind::Back | MoveKind::Discard | MoveKind::MapHost => (0, 0.0),
+    /// The bytes that a copy puts on the link.
+    pub fn bytes_of(&mut self, copy: &Copy) -> u64 {
+        match self.unchanged.remove(&copy.page) && copy.direction == Direction::Out {
+            true => 0,
+            false => copy.bytes(),
         }
     }
 }

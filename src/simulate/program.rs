@@ -1,18 +1,19 @@
-//! Turns a trace's records into the calls that the engine would make.
+//! Turns a trace's records into what the library would tell its engine.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 use ulms_core::arena::{Arena, is_decoy};
+use ulms_core::engine;
 use ulms_core::epoch::enter;
-use ulms_core::paging::{Access, Operation, Pager, Touch, page_bytes_for};
+use ulms_core::paging::{Access, Operation, Touch, page_bytes_for};
 use ulms_core::trace::Record;
 use ulms_core::tracker::{Kind, Tracker};
 
 use super::link::Speeds;
-use super::machine::{Machine, Observer};
-use super::{Event, Outcome, Work};
+use super::machine::Machine;
+use super::{Event, Observer, Outcome, Work};
 
 /// Where allocations are placed: 4 TiB.
 const ARENA: Range<u64> = 1 << 44..(1 << 44) + (1 << 42);
@@ -25,8 +26,6 @@ struct Allocation {
 
 pub struct Program {
     machine: Machine,
-    page_bytes: u64,
-    frames: usize,
     arena: Arena,
     tracker: Tracker,
     /// By trace address.
@@ -42,8 +41,6 @@ impl Program {
         let page_bytes = page_bytes_for(budget);
         Self {
             machine: Machine::new(budget, page_bytes, speeds),
-            page_bytes,
-            frames: (budget / page_bytes) as usize,
             arena: Arena::new(ARENA, page_bytes),
             tracker: Tracker::new(),
             allocations: BTreeMap::new(),
@@ -57,11 +54,11 @@ impl Program {
     pub fn apply(&mut self, record: Record<'_>, observe: Observer<'_>) -> Result<()> {
         match record {
             Record::Alloc { address, bytes } => self.allocate(address, bytes, observe)?,
-            Record::Free { address } => self.free(address, observe)?,
+            Record::Free { address } => self.free(address, observe),
             Record::Tensor { address, bytes } => {
                 if let Some(range) = self.translate(address, bytes) {
                     self.tracker.create_tensor(range.clone(), &enter());
-                    self.tell_pager(|pager| pager.block_created(range));
+                    self.machine.create(range, observe);
                 }
             }
             Record::Drop { address } => {
@@ -69,7 +66,7 @@ impl Program {
                 if let Some(range) =
                     start.and_then(|start| self.tracker.drop_tensor(start.start, &enter()))
                 {
-                    self.tell_pager(|pager| pager.block_dropped(range));
+                    self.machine.tell(engine::Event::Dropped(range));
                 }
             }
             Record::Launch {
@@ -129,10 +126,6 @@ impl Program {
         outcome
     }
 
-    fn tell_pager(&mut self, tell: impl FnOnce(&mut Pager)) {
-        self.machine.pager.as_mut().map(tell);
-    }
-
     /// The arena's addresses for a range of the trace, cut at the end of its allocation.
     fn translate(&self, address: u64, bytes: u64) -> Option<Range<u64>> {
         let (start, allocation) = self.allocations.range(..=address).next_back()?;
@@ -174,6 +167,7 @@ impl Program {
             Work::Copy => u64::MAX,
             Work::Fill => u64::MAX - 1,
         };
+        self.machine.finish_starting(&self.tracker, observe);
         let missing = self.largest_missing_block();
         let operation = Operation {
             kind,
@@ -195,18 +189,13 @@ impl Program {
     }
 
     fn largest_missing_block(&self) -> Option<(u64, u64)> {
-        let pager = self.machine.pager.as_ref()?;
         let blocks = self
             .touches
             .iter()
             .map(|touch| &touch.range)
             .zip(&self.trace_addresses);
         blocks
-            .filter(|(range, _)| {
-                self.arena
-                    .pages_of(range)
-                    .any(|page| !pager.is_resident(page))
-            })
+            .filter(|(range, _)| !self.machine.engine.is_resident(range))
             .map(|(range, &address)| (address, range.end - range.start))
             .max_by_key(|&(_, bytes)| bytes)
     }
@@ -219,80 +208,26 @@ impl Program {
         while let Some((&start, old)) = self.allocations.range(..address + bytes).next_back()
             && start + old.bytes > address
         {
-            self.free(start, observe)?;
+            self.free(start, observe);
         }
         let placed = self
             .arena
             .place(bytes)
             .context("the allocations add up to more than the limit of 4 TiB")?;
-        let mut new_pages = Vec::new();
-        self.arena.occupy(&placed, |page| new_pages.push(page));
-        let page_count = self.arena.occupied_pages().len();
-        if self.machine.pager.is_none() && page_count > self.frames {
-            self.begin_paging(&new_pages, observe);
-        }
         let range = placed.start..placed.start + bytes;
-        self.tracker.allocate(range.clone(), &enter());
+        self.machine.tell(engine::Event::Occupied(placed.clone()));
+        self.machine.create(range.clone(), observe);
+        self.tracker.allocate(range, &enter());
         self.allocations
             .insert(address, Allocation { bytes, placed });
-        let page_bytes = self.page_bytes;
-        self.tell_pager(|pager| {
-            for page in new_pages {
-                pager.add_page(page, false);
-                pager.block_freed(page..page + page_bytes);
-            }
-            pager.block_created(range);
-        });
-        self.resize(observe);
         Ok(())
     }
 
-    /// Starts a pager that knows only what the tracker does. `new_pages` are in address order.
-    fn begin_paging(&mut self, new_pages: &[u64], observe: Observer<'_>) {
-        // Work queued so far has no tickets, so it must end before anything moves.
-        self.machine.synchronize(None, observe);
-        let mut pager = Pager::new(self.page_bytes);
-        let old_pages = self
-            .arena
-            .occupied_pages()
-            .filter(|page| new_pages.binary_search(page).is_err());
-        old_pages.for_each(|page| pager.add_page(page, true));
-        self.tracker
-            .for_each_dropped(ARENA, &enter(), |range| pager.block_dropped(range));
-        self.machine.pager = Some(pager);
-    }
-
-    fn free(&mut self, address: u64, observe: Observer<'_>) -> Result<()> {
-        let Some(Allocation { placed, .. }) = self.allocations.remove(&address) else {
-            return Ok(());
-        };
-        // As the driver's own free does.
-        self.machine.synchronize(None, observe);
-        self.tracker.free(placed.start, &enter());
-        self.tell_pager(|pager| pager.block_freed(placed.clone()));
-        let mut unused = Vec::new();
-        self.arena.vacate(&placed, |page| unused.push(page));
-        unused
-            .into_iter()
-            .try_for_each(|page| self.machine.remove_page(page, observe))?;
-        self.arena.release(placed);
-        self.resize(observe);
-        Ok(())
-    }
-
-    /// Follows a change in the number of pages.
-    fn resize(&mut self, observe: Observer<'_>) {
-        let pages = self.arena.occupied_pages().len();
-        if let Some(pager) = &mut self.machine.pager {
-            let (_, slots) = ulms_core::paging::slots_for(pages, self.frames, self.page_bytes);
-            let slots = slots.max(pager.slots_in_use());
-            self.machine
-                .mover
-                .packer
-                .set_capacity(pager, self.frames, slots);
-        } else {
-            self.machine
-                .note_memory(self.machine.end(), pages, 0, observe);
+    fn free(&mut self, address: u64, observe: Observer<'_>) {
+        if let Some(Allocation { placed, .. }) = self.allocations.remove(&address) {
+            self.tracker.free(placed.start, &enter());
+            self.machine.free(placed.clone(), observe);
+            self.arena.release(placed);
         }
     }
 }

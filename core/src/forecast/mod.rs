@@ -8,14 +8,12 @@
 
 mod alignment;
 mod history;
-mod journal;
 
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use alignment::Alignment;
 use history::{History, Position, Use, UseId};
-pub use journal::Journal;
 
 /// What is expected of a block. Distances are in operations; the next operation is at 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,9 +100,8 @@ impl Forecast {
         self.history.end_blocks(range);
     }
 
-    /// Empties `journal` into the history, and does the aligning that [`Forecast::predict`] would.
-    pub fn catch_up(&mut self, journal: &mut Journal) {
-        journal.empty_into(&mut self.history);
+    /// Does the aligning that [`Forecast::predict`] would.
+    pub fn catch_up(&mut self) {
         self.alignment.catch_up(&mut self.history);
     }
 

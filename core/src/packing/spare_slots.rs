@@ -44,7 +44,7 @@ impl<Slot> SpareSlots<Slot> {
 
     /// The slot with the page's copy, or else the least valuable one.
     pub fn take_for(&mut self, page: u64) -> Option<Slot> {
-        self.take_copy(page).or_else(|| self.pop_if(|_| true))
+        self.take_copy(page).or_else(|| self.pop())
     }
 
     /// The prospect of the other page whose copy [`SpareSlots::take_for`] would overwrite.
@@ -53,10 +53,9 @@ impl<Slot> SpareSlots<Slot> {
         prospect.filter(|_| !self.copies.contains_key(&page))
     }
 
-    /// The least valuable slot, if `is_wanted` accepts it.
-    pub fn pop_if(&mut self, is_wanted: impl FnOnce(&mut Slot) -> bool) -> Option<Slot> {
-        let mut first = self.ranked.first_entry()?;
-        let (slot, page) = is_wanted(&mut first.get_mut().0).then(|| first.remove())?;
+    /// The least valuable slot.
+    pub fn pop(&mut self) -> Option<Slot> {
+        let (_, (slot, page)) = self.ranked.pop_first()?;
         page.and_then(|page| self.copies.remove(&page));
         Some(slot)
     }

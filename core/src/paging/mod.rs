@@ -1,4 +1,4 @@
-//! Every paging decision, as a state machine that the engine and the simulator both drive.
+//! The page table, and the policy that chooses which page moves next.
 //!
 //! A *page* is a fixed-size piece of the program's addresses. Its contents are in a *frame* of
 //! device memory, in a *slot* of pinned host memory, or nowhere if it holds no data. An
@@ -15,10 +15,9 @@
 //! - Every ticket becomes ready once the moves finish and the ready operations complete. An
 //!   expedited one needs only the moves.
 
-mod batch;
 mod deaths;
-mod learner;
 mod lifetimes;
+mod location;
 mod moves;
 mod pager;
 mod pages;
@@ -30,10 +29,9 @@ mod tickets;
 
 use core::ops::Range;
 
-pub use batch::Batch;
-pub use learner::Learner;
+pub use location::{Extent, Location, Tier};
 pub use pager::Pager;
-pub use sectors::Sectors;
+pub use sectors::{Sectors, pages_of};
 pub use tickets::Ticket;
 
 use crate::tuning::TUNING;
@@ -104,6 +102,8 @@ pub struct Move {
     pub page: u64,
     /// What to do with it.
     pub kind: MoveKind,
+    /// Where it is now.
+    pub from: Option<Location>,
     /// The parts that hold data. A fetch may have none.
     pub data: Sectors,
 }

@@ -1,6 +1,6 @@
 //! Choosing the next move: first what the oldest waiting ticket needs, then what the plan advises.
 
-use super::pages::{List, Location, Page, PageId};
+use super::pages::{List, Page, PageId};
 use super::{Access, Move, MoveKind, Pager, Sectors, Ticket};
 use crate::tuning::TUNING;
 
@@ -9,21 +9,58 @@ type Choice = Option<(PageId, MoveKind)>;
 impl Pager {
     /// The next move to start, if any. Call it until it gives `None` after every other call that
     /// changes the pager. Copies come before mappings, so finish ended copies between calls.
-    pub fn next_move(&mut self) -> Option<Move> {
+    ///
+    /// A page leaves its frame only if `close` says that no launch has it latched. Otherwise it
+    /// stays until an operation that touches it has been submitted.
+    pub fn next_move(&mut self, mut close: impl FnMut(u64) -> bool) -> Option<Move> {
         self.serve_first_ticket();
-        if self.pages.tally().moves >= self.moves_in_flight() {
+        while self.pages.tally().moves < self.moves_in_flight() {
+            let (id, kind) = self.choose()?;
+            if let Some(order) = self.begin_move(id, kind, &mut close) {
+                return Some(order);
+            }
+        }
+        None
+    }
+
+    /// Orders a frame for an idle page that has no location, whatever the plan says.
+    pub fn back(&mut self, address: u64) -> Option<Move> {
+        let id = self.idle_page(address)?;
+        self.pages[id].location.is_none().then_some(())?;
+        self.begin_move(id, MoveKind::Back, |_| true)
+    }
+
+    /// Orders an idle page that no allocation needs to give up its memory. See [`Pager::next_move`].
+    pub fn discard(&mut self, address: u64, close: impl FnMut(u64) -> bool) -> Option<Move> {
+        let id = self.idle_page(address)?;
+        self.pages[id].location?;
+        let order = self.begin_move(id, MoveKind::Discard, close)?;
+        self.pages.mark(id, |page| (page.data, page.dying) = (0, 0));
+        let data = Sectors(0);
+        Some(Move { data, ..order })
+    }
+
+    fn begin_move(
+        &mut self,
+        id: PageId,
+        kind: MoveKind,
+        mut close: impl FnMut(u64) -> bool,
+    ) -> Option<Move> {
+        let address = self.geometry.address(self.pages[id].number);
+        if self.pages[id].has_frame() && !close(address) {
+            self.pages.mark(id, |page| page.is_latched = true);
             return None;
         }
-        let (id, kind) = self.choose()?;
         self.pages.update(id, |page| {
             (page.moving, page.seen_by_unbounded) = (Some(kind), false)
         });
         let page = &self.pages[id];
         // A block may yet be born in a mapped slot, and be written, before the fetch unmaps it.
-        let is_open = (kind, page.location) == (MoveKind::Fetch, Location::MappedSlot);
+        let is_open = kind == MoveKind::Fetch && page.has_mapping();
         Some(Move {
-            page: self.geometry.address(page.number),
+            page: address,
             kind,
+            from: page.location,
             data: Sectors(if is_open { u64::MAX } else { page.data }),
         })
     }
@@ -115,15 +152,11 @@ impl Pager {
             // Pages already in slots are the cheapest to leave there; anchored ones must come in.
             service.to_map.make_contiguous().sort_by_key(|&id| {
                 let page = &self.pages[id];
-                (
-                    page.anchors > 0,
-                    page.location != Location::MappedSlot,
-                    page.location != Location::Slot,
-                )
+                (page.anchors > 0, !page.has_mapped_slot(), !page.has_slot())
             });
         }
         for id in service.to_map.drain(in_place.min(service.to_map.len())..) {
-            let empty = self.pages[id].location == Location::Nowhere;
+            let empty = self.pages[id].location.is_none();
             (if empty {
                 &mut service.to_back
             } else {
@@ -188,7 +221,7 @@ impl Pager {
     fn map_somehow(&self, id: PageId) -> Choice {
         let page = &self.pages[id];
         let frame_to_spare = self.free_frames() > self.service.frames_wanted() as isize;
-        if page.location == Location::Nowhere && (frame_to_spare || !self.has_free_slot()) {
+        if page.location.is_none() && (frame_to_spare || !self.has_free_slot()) {
             (self.free_frames() > 0).then_some((id, MoveKind::Back))
         } else {
             Some((id, MoveKind::MapHost))
@@ -245,7 +278,8 @@ impl Pager {
         let start = self.service.cursor.min(count);
         self.service.cursor = (start..count).chain(0..start).find(|&index| {
             let page = &self.pages[index as PageId];
-            !matches!(page.location, Location::Frame | Location::Removed)
+            page.exists
+                && !page.has_frame()
                 && (dead_too || page.is_live())
                 && !(self.is_busy(page) || page.is_fixed() || page.claimed)
         })?;
@@ -319,7 +353,7 @@ impl Pager {
 }
 
 fn arrival(page: &Page) -> MoveKind {
-    if page.location == Location::Nowhere {
+    if page.location.is_none() {
         MoveKind::Back
     } else {
         MoveKind::Fetch

@@ -1,33 +1,35 @@
 //! What the engine tells the pager. The moves that follow are chosen in `moves`.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::deaths::Deaths;
 use super::lifetimes::Lifetimes;
-use super::pages::{Location, Page, Pages};
+use super::pages::{Page, PageId, Pages};
 use super::plan::Plan;
 use super::sectors::Geometry;
 use super::service::Service;
 use super::tickets::{Ticket, Tickets};
-use super::{Access, Learner, MoveKind, Operation};
-use crate::forecast::Journal;
+use super::{Access, Location, MoveKind, Operation};
+use crate::forecast::Forecast;
 use crate::tuning::TUNING;
 
-/// The paging state of one device. It only counts frames and slots: the engine owns them.
+/// The pages of one device. It only counts free frames and slots: the engine hands them out.
 ///
 /// ```
-/// use ulms_core::paging::{Access, MoveKind, Operation, Pager, Touch};
+/// use ulms_core::paging::{Access, Extent, Location, MoveKind, Operation, Pager, Tier, Touch};
 ///
 /// let mut pager = Pager::new(1 << 20);
 /// pager.set_capacity(1, 3);
-/// pager.add_page(0, false);
-/// pager.add_page(1 << 20, false);
+/// pager.add_page(0, None);
+/// pager.add_page(1 << 20, None);
 /// let touches = &[Touch { range: 0..4096, dropped: false }];
 /// let ticket = pager.submit(Operation { kind: 1, touches, access: Access::Listed });
 /// assert!(!pager.is_ready(ticket));
-/// let order = pager.next_move().unwrap();
+/// let order = pager.next_move(|_| true).unwrap();
 /// assert_eq!(order.kind, MoveKind::Back);
-/// pager.finish_move(order.page, true);
+/// let frame = Extent { tier: Tier::Card, start: 1 << 30, bytes: 1 << 20 };
+/// pager.finish_move(order.page, Some(Location::mapped(frame)));
 /// assert!(pager.is_ready(ticket));
 /// pager.complete(ticket);
 /// ```
@@ -44,8 +46,7 @@ pub struct Pager {
     pub(super) clock: u64,
     /// The last operation at which the live pages did not fit in the frames.
     pub(super) crowded_at: u64,
-    pub(super) learner: Learner,
-    is_learner_lent: bool,
+    pub(super) forecast: Forecast,
     lifetimes: Lifetimes,
     deaths: Deaths,
 }
@@ -64,8 +65,7 @@ impl Pager {
             plan: Plan::default(),
             clock: 0,
             crowded_at: 0,
-            learner: Learner::default(),
-            is_learner_lent: false,
+            forecast: Forecast::default(),
             lifetimes: Lifetimes::default(),
             deaths: Deaths::default(),
         }
@@ -81,6 +81,11 @@ impl Pager {
         self.service.invalidate();
     }
 
+    /// How many pages it has.
+    pub fn page_count(&self) -> usize {
+        self.pages.len()
+    }
+
     /// Frames that pages have, or that moves in flight have taken.
     pub fn frames_in_use(&self) -> usize {
         self.pages.tally().frames
@@ -91,41 +96,41 @@ impl Pager {
         self.pages.tally().slots
     }
 
-    /// Adds a page, before any block in it is reported. A `resident` one has a frame, and all of
-    /// it may hold data; any other is unmapped and empty.
-    pub fn add_page(&mut self, address: u64, resident: bool) {
+    /// Adds a page, before any block in it is reported. If it is mapped, all of it may hold data.
+    pub fn add_page(&mut self, address: u64, location: Option<Location>) {
         let number = self.geometry.number(address);
         if self.pages.find(number).is_none() {
-            let (location, data) = if resident {
-                (Location::Frame, u64::MAX)
-            } else {
-                (Location::Nowhere, 0)
-            };
-            self.pages.add(number, location, data);
+            self.pages.add(number, location);
             self.lifetimes.make_live(&self.page_range(number));
             self.service.invalidate();
         }
     }
 
-    /// Forgets a page, after which the engine frees whatever backs it. Refuses while a move or an
-    /// uncompleted operation has the page.
+    /// Forgets a page. Refuses while a move or an uncompleted operation has it.
     #[must_use]
     pub fn remove_page(&mut self, address: u64) -> bool {
         let number = self.geometry.number(address);
-        let Some(id) = self.pages.find(number) else {
-            return true;
+        let Some(id) = self.idle_page(address) else {
+            return self.pages.find(number).is_none();
         };
-        let page = &self.pages[id];
-        if self.is_busy(page) || page.waiters > 0 {
-            return false;
-        }
         self.deaths.forget(id, &self.pages);
         self.pages.remove(id);
         let range = self.page_range(number);
         self.lifetimes.make_live(&range);
-        self.journal().end_blocks(range);
+        self.forecast.end_blocks(range);
         self.service.invalidate();
         true
+    }
+
+    /// Where the page at `address` is; during a move, where it was before.
+    pub fn location(&self, address: u64) -> Option<Location> {
+        self.pages[self.pages.find(self.geometry.number(address))?].location
+    }
+
+    /// Each page that has a location, as [`Pager::location`] gives it.
+    pub fn locations(&self) -> impl Iterator<Item = (u64, Location)> {
+        let pages = self.pages.iter().map(|(_, page)| page);
+        pages.filter_map(|page| Some((self.geometry.address(page.number), page.location?)))
     }
 
     /// Keeps the pages of `range` still once they are resident, or once an operation has had to
@@ -149,6 +154,13 @@ impl Pager {
             .is_some_and(|id| self.pages[id].is_resident())
     }
 
+    /// Whether the page at `address` has a frame, or is getting one.
+    pub fn uses_frame(&self, address: u64) -> bool {
+        self.pages
+            .find(self.geometry.number(address))
+            .is_some_and(|id| self.pages[id].has_frame() || self.pages[id].is_arriving())
+    }
+
     /// Whether no move is in flight.
     pub fn is_idle(&self) -> bool {
         self.pages.tally().moves == 0
@@ -169,7 +181,7 @@ impl Pager {
         self.lifetimes.count_block_event();
         self.lifetimes.make_live(&range);
         self.mark_live(&range);
-        self.journal().end_blocks(range);
+        self.forecast.end_blocks(range);
     }
 
     /// The framework dropped a block. It dies once four operations have passed without touching
@@ -222,6 +234,7 @@ impl Pager {
                 let sectors = geometry.overlapped(number, &touch.range);
                 self.pages.mark_use(id, sectors, |page| {
                     page.revive(sectors);
+                    page.is_latched = false;
                     if page.touched_at != clock {
                         self.plan.count_idleness(clock - page.touched_at);
                         page.touched_at = clock;
@@ -235,7 +248,7 @@ impl Pager {
             }
         }
 
-        self.journal().record(
+        self.forecast.record(
             operation.kind,
             operation.touches.iter().map(|touch| touch.range.clone()),
         );
@@ -280,9 +293,9 @@ impl Pager {
     pub fn complete(&mut self, ticket: Ticket) {
         if self.tickets.get(ticket).is_some() {
             self.service.end(ticket, &mut self.pages);
-            let last = self.tickets.close(ticket, &mut self.pages);
+            let start = self.tickets.close(ticket, &mut self.pages);
             (self.deaths).bury_before(self.tickets.oldest_running(), &mut self.pages);
-            self.give_up_waiting_through(last);
+            self.give_up_waiting_through(start);
         }
     }
 
@@ -301,7 +314,7 @@ impl Pager {
             .is_some_and(|id| {
                 let page = &self.pages[id];
                 matches!(page.moving, Some(MoveKind::Evict | MoveKind::Discard))
-                    && page.location != Location::Slot
+                    && page.has_mapping()
                     && page.data | page.dead != u64::MAX
             })
     }
@@ -320,54 +333,55 @@ impl Pager {
         }
     }
 
-    /// Ends the move of the page at `page`. After a failure the page is as it was before.
-    pub fn finish_move(&mut self, page: u64, succeeded: bool) {
+    /// Ends the move of the page at `page`, which is now at `location`: after a failure, mostly
+    /// where it was.
+    pub fn finish_move(&mut self, page: u64, location: Option<Location>) {
         let Some(id) = self.pages.find(self.geometry.number(page)) else {
             return;
         };
+        let tier = |location: Option<Location>| location.map(|it| it.extent.tier);
+        let has_succeeded = match self.pages[id].moving {
+            Some(MoveKind::MapHost) => location.is_some_and(|it| it.is_mapped),
+            _ => tier(location) != tier(self.pages[id].location),
+        };
         self.pages.update(id, |page| {
-            page.location = match page.moving.take().filter(|_| succeeded) {
-                Some(MoveKind::Back | MoveKind::Fetch) => Location::Frame,
-                Some(MoveKind::Evict) => Location::Slot,
-                Some(MoveKind::Discard) => Location::Nowhere,
-                Some(MoveKind::MapHost) => Location::MappedSlot,
-                None => page.location,
-            };
-            page.fetched_ahead &= page.location == Location::Frame;
+            (page.moving, page.location) = (None, location);
+            page.fetched_ahead &= page.has_frame();
         });
-        if !succeeded {
+        if !has_succeeded {
             self.service.invalidate();
             self.plan.invalidate();
         }
     }
 
-    /// Lends the forecast out, if it has enough to learn. The caller lets it catch up, and gives it
-    /// back before it asks for another move. Borrowing is optional.
-    pub fn lend_learner(&mut self) -> Option<Learner> {
-        let is_due = self.learner.is_worth_lending() && !self.is_learner_lent;
-        self.is_learner_lent |= is_due;
-        is_due.then(|| core::mem::take(&mut self.learner))
+    /// Does the part of planning that can be done before a plan is needed.
+    pub fn catch_up(&mut self) {
+        self.forecast.catch_up();
     }
 
-    /// Takes back what [`Pager::lend_learner`] gave. Another pager's is dropped.
-    pub fn return_learner(&mut self, mut learner: Learner) {
-        if core::mem::take(&mut self.is_learner_lent) {
-            learner.journal.append(&mut self.learner.journal);
-            self.learner = learner;
+    /// Forgets all operations and lifetimes, and the contents of every page that is not mapped.
+    /// Locations, anchors and moves stay.
+    pub fn forget_work(&mut self) {
+        let old = core::mem::replace(self, Self::new(self.geometry.page_bytes()));
+        let mut pages = Vec::from_iter(old.pages.iter().map(|(_, it)| it).filter(|it| it.exists));
+        pages.sort_unstable_by_key(|page| page.number);
+        for old in pages {
+            let id = self.pages.add(old.number, old.location);
+            (self.pages).update(id, |it| (it.anchors, it.moving) = (old.anchors, old.moving));
         }
     }
 
-    fn journal(&mut self) -> &mut Journal {
-        if self.learner.is_far_behind() && !self.is_learner_lent {
-            self.learner.catch_up();
-        }
-        &mut self.learner.journal
+    /// The page, if no move, operation or waiting ticket has it.
+    pub(super) fn idle_page(&self, address: u64) -> Option<PageId> {
+        let id = self.pages.find(self.geometry.number(address))?;
+        (!self.is_busy(&self.pages[id]) && self.pages[id].waiters == 0).then_some(id)
     }
 
     /// Whether a move or a running operation has the page.
     pub(super) fn is_busy(&self, page: &Page) -> bool {
         page.moving.is_some()
             || page.holders > 0
+            || page.is_latched
             || (page.seen_by_unbounded && self.tickets.unbounded_holders > 0)
     }
 
@@ -397,7 +411,7 @@ impl Pager {
 
     fn kill(&mut self, range: Range<u64>) {
         let numbers = self.geometry.numbers(&range);
-        self.journal().end_blocks(range.clone());
+        self.forecast.end_blocks(range.clone());
         // Sectors shared with dead neighbours die too.
         let dead = self.lifetimes.kill(range);
         for number in numbers {

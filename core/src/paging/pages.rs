@@ -6,27 +6,18 @@ use core::ops::Index;
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
 
-use super::MoveKind;
+use super::{Location, MoveKind, Tier};
 
 /// An index into the table. Those of removed pages are used again.
 pub(super) type PageId = u32;
 
-/// Where a page's contents are. During a move, where they were before it.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Location {
-    /// No page has this id.
-    #[default]
-    Removed,
-    Nowhere,
-    Frame,
-    Slot,
-    MappedSlot,
-}
-
 #[derive(Clone, Default)]
 pub(super) struct Page {
     pub number: u64,
-    pub location: Location,
+    /// False if no page has this id.
+    pub exists: bool,
+    /// During a move, where it was before.
+    pub location: Option<Location>,
     pub moving: Option<MoveKind>,
     /// Sectors whose contents must be kept: all that have been mapped while they were live.
     pub data: u64,
@@ -42,12 +33,12 @@ pub(super) struct Page {
     pub touched_at: u64,
     /// Its index in that operation's ticket.
     pub index_in_ticket: u32,
-    /// The serial of the ticket into which one that held it was last merged.
-    pub merged_into: u64,
     /// Tickets that wait for it.
     pub waiters: u32,
     /// Ready, uncompleted tickets that touch it.
     pub holders: u32,
+    /// A launch that has yet to be submitted holds it.
+    pub is_latched: bool,
     pub anchors: u32,
     /// It was used in place while anchored, so even its slot must stay.
     pub sealed: bool,
@@ -63,12 +54,33 @@ pub(super) struct Page {
 }
 
 impl Page {
+    fn is_in(&self, tier: Tier) -> bool {
+        self.location.is_some_and(|it| it.extent.tier == tier)
+    }
+
+    pub fn has_frame(&self) -> bool {
+        self.is_in(Tier::Card)
+    }
+
+    pub fn has_slot(&self) -> bool {
+        self.is_in(Tier::Host)
+    }
+
+    /// Its address led to its contents before any move began.
+    pub fn has_mapping(&self) -> bool {
+        self.location.is_some_and(|it| it.is_mapped)
+    }
+
+    pub fn has_mapped_slot(&self) -> bool {
+        self.has_slot() && self.has_mapping()
+    }
+
     pub fn is_resident(&self) -> bool {
-        self.location == Location::Frame && self.moving.is_none()
+        self.has_frame() && self.moving.is_none()
     }
 
     pub fn is_mapped(&self) -> bool {
-        matches!(self.location, Location::Frame | Location::MappedSlot) && self.moving.is_none()
+        self.has_mapping() && self.moving.is_none()
     }
 
     pub fn is_arriving(&self) -> bool {
@@ -91,7 +103,7 @@ impl Page {
     }
 
     pub fn is_live(&self) -> bool {
-        self.location != Location::Removed && self.dead != u64::MAX
+        self.exists && self.dead != u64::MAX
     }
 
     pub fn revive(&mut self, sectors: u64) {
@@ -109,11 +121,11 @@ impl Page {
         if !self.is_vacant() || self.moving.is_some() {
             return None;
         }
-        match (self.location, self.holders == 0 && self.data == 0) {
-            (Location::Frame, true) => Some(List::Spare),
-            (Location::Frame, false) => Some(List::Draining),
-            (Location::Slot | Location::MappedSlot, true) => Some(List::VacantSlots),
-            _ => None,
+        let is_free = self.holders == 0 && self.data == 0;
+        match (self.location?.extent.tier, is_free) {
+            (Tier::Card, true) => Some(List::Spare),
+            (Tier::Card, false) => Some(List::Draining),
+            (Tier::Host, _) => is_free.then_some(List::VacantSlots),
         }
     }
 }
@@ -166,8 +178,7 @@ impl Tally {
         let add = |sum: &mut usize, counts: bool| {
             *sum = sum.wrapping_add_signed(sign * isize::from(counts))
         };
-        let in_frame = page.location == Location::Frame;
-        let in_slot = matches!(page.location, Location::Slot | Location::MappedSlot);
+        let (in_frame, in_slot) = (page.has_frame(), page.has_slot());
         let takes_slot = matches!(page.moving, Some(MoveKind::Evict | MoveKind::MapHost));
         add(&mut self.frames, in_frame || page.is_arriving());
         add(&mut self.slots, in_slot || takes_slot);
@@ -225,15 +236,16 @@ impl Pages {
         (0..).zip(&self.table)
     }
 
-    pub fn add(&mut self, number: u64, location: Location, data: u64) {
+    pub fn add(&mut self, number: u64, location: Option<Location>) -> PageId {
         let id = self.unused_ids.pop().unwrap_or_else(|| {
             self.table.push(Page::default());
             (self.table.len() - 1) as PageId
         });
         self.ids.insert(number, id);
         self.update(id, |page| {
-            (page.number, page.location, page.data) = (number, location, data)
+            (page.number, page.exists, page.location) = (number, true, location)
         });
+        id
     }
 
     pub fn remove(&mut self, id: PageId) {
@@ -259,13 +271,13 @@ impl Pages {
     pub fn mark(&mut self, id: PageId, change: impl FnOnce(&mut Page)) {
         let page = &mut self.table[id as usize];
         let (before, was_ahead, was_live) = (page.list(), page.fetched_ahead, page.is_live());
-        let had_live_frame = was_live && page.location == Location::Frame;
+        let had_live_frame = was_live && page.has_frame();
         change(page);
         if page.is_mapped() {
             // A kernel may write it through a pointer that nobody saw.
             page.data |= !page.dead;
         }
-        let has_live_frame = page.is_live() && page.location == Location::Frame;
+        let has_live_frame = page.is_live() && page.has_frame();
         self.tally.live_frames =
             self.tally.live_frames + usize::from(has_live_frame) - usize::from(had_live_frame);
         page.fetched_ahead &= page.data != 0;

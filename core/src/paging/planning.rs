@@ -3,7 +3,7 @@
 use core::cmp::Reverse;
 
 use super::Pager;
-use super::pages::{List, Location, Page, PageId};
+use super::pages::{List, Page, PageId};
 use crate::forecast::Fate;
 use crate::tuning::TUNING;
 
@@ -115,8 +115,7 @@ impl Pager {
 
     fn make_plan(&mut self) {
         self.plan.outlook.smallest_span = self.geometry.page_bytes() / 256;
-        self.learner.catch_up();
-        self.learner.forecast.predict(&mut self.plan.outlook);
+        self.forecast.predict(&mut self.plan.outlook);
         self.expect_reuse();
         let inflation = self.assign_fates();
         let page_bytes = self.geometry.page_bytes() as i64;
@@ -138,7 +137,7 @@ impl Pager {
         for (id, page) in self
             .pages
             .iter()
-            .filter(|(_, page)| page.location != Location::Removed && !page.is_vacant())
+            .filter(|(_, page)| page.exists && !page.is_vacant())
         {
             in_use += 1;
             let fate = plan.fates[id as usize]

@@ -30,6 +30,12 @@ impl Sectors {
     }
 }
 
+/// The address of each page that `range` overlaps. `page_bytes` is a power of two.
+pub fn pages_of(range: &Range<u64>, page_bytes: u64) -> impl Iterator<Item = u64> + use<> {
+    let geometry = Geometry::new(page_bytes);
+    (geometry.numbers(range)).map(move |number| geometry.address(number))
+}
+
 /// Address arithmetic for one page size.
 #[derive(Clone, Copy)]
 pub(super) struct Geometry {

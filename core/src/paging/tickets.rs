@@ -4,7 +4,7 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::Access;
-use super::pages::{Location, PageId, Pages};
+use super::pages::{PageId, Pages};
 
 /// Names a submitted operation until it completes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,8 +23,8 @@ pub(super) struct Entry {
     pub pages: Vec<(PageId, u64)>,
     /// Where the last check stopped, so that polling a large operation is cheap.
     blocker: usize,
-    /// Once it is ready: the first and the last of its operations, in the order of starting.
-    started: (u64, u64),
+    /// Once it is ready: how many operations had started, this one included.
+    started: u64,
 }
 
 impl Entry {
@@ -46,7 +46,7 @@ impl Entry {
                 self.blocker = index;
                 return false;
             }
-            in_slots += usize::from(page.location == Location::MappedSlot && !page.is_fixed());
+            in_slots += usize::from(page.has_slot() && !page.is_fixed());
         }
         let all_mapped = || {
             pages.tally().moves == 0
@@ -71,7 +71,7 @@ pub(super) struct Tickets {
     pub unbounded_holders: usize,
     /// How many operations have started.
     starts: u64,
-    /// The first start of each ready ticket, ascending.
+    /// The start of each ready ticket, ascending.
     running: VecDeque<u64>,
 }
 
@@ -85,7 +85,7 @@ impl Tickets {
             expedited: false,
             pages: Vec::new(),
             blocker: 0,
-            started: (0, 0),
+            started: 0,
         };
         let index = if let Some(index) = self.unused.pop() {
             entry.pages = core::mem::take(&mut self.entries[index].pages);
@@ -114,7 +114,7 @@ impl Tickets {
         let entry = &mut self.entries[ticket.index];
         entry.ready = true;
         self.starts += 1;
-        entry.started = (self.starts, self.starts);
+        entry.started = self.starts;
         self.running.push_back(self.starts);
         for &(id, sectors) in &entry.pages {
             pages.mark_use(id, sectors, |page| {
@@ -143,13 +143,7 @@ impl Tickets {
         self.running.front().map_or(u64::MAX, |&oldest| oldest)
     }
 
-    fn stop_running(&mut self, start: u64) {
-        if let Ok(index) = self.running.binary_search(&start) {
-            self.running.remove(index);
-        }
-    }
-
-    /// Ends an open ticket, ready or not. Returns the last start among its operations.
+    /// Ends an open ticket, ready or not. Returns its start.
     pub fn close(&mut self, ticket: Ticket, pages: &mut Pages) -> u64 {
         let ready = self.entries[ticket.index].ready;
         if !ready {
@@ -169,40 +163,10 @@ impl Tickets {
         self.unbounded_holders -= usize::from(ready && entry.access == Access::Unbounded);
         entry.serial = 0;
         self.unused.push(ticket.index);
-        let (first, last) = entry.started;
-        self.stop_running(first);
-        last
-    }
-
-    /// Ends `other`, but has `kept` hold its pages.
-    pub fn merge(&mut self, kept: Ticket, other: Ticket, pages: &mut Pages) -> Option<bool> {
-        let [into, from] = self
-            .entries
-            .get_disjoint_mut([kept.index, other.index])
-            .ok()?;
-        let is_mergeable = |entry: &Entry, ticket: Ticket| {
-            entry.serial == ticket.serial && entry.ready && entry.access == Access::Listed
-        };
-        if !is_mergeable(into, kept) || !is_mergeable(from, other) {
-            return None;
+        if let Ok(index) = self.running.binary_search(&entry.started) {
+            self.running.remove(index);
         }
-        let held = into.pages.len();
-        for &(id, sectors) in &from.pages {
-            pages.mark_use(id, sectors, |page| {
-                if core::mem::replace(&mut page.merged_into, kept.serial) == kept.serial {
-                    page.holders -= 1;
-                } else {
-                    into.pages.push((id, sectors));
-                }
-            });
-        }
-        from.serial = 0;
-        self.unused.push(other.index);
-        let ((first, last), (other_first, other_last)) = (into.started, from.started);
-        into.started = (first.min(other_first), last.max(other_last));
-        let has_grown = into.pages.len() > held;
-        self.stop_running(first.max(other_first));
-        Some(has_grown)
+        entry.started
     }
 
     pub fn move_to_front(&mut self, ticket: Ticket) {

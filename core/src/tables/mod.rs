@@ -24,8 +24,16 @@ pub struct Tables {
     /// What custom kernels could have written since the memory was last read, whatever their habits.
     suspected: Stretches,
     /// From uploads and close readings. A kernel may have changed the memory since.
-    clues: RangeMap<u64, Arc<Clues>>,
+    clues: RangeMap<u64, (Arc<Clues>, Stamp)>,
     stamp: Stamp,
+}
+
+/// What a copy takes from one record to the same or another.
+#[derive(Default)]
+pub struct Copied {
+    found: Option<Targets>,
+    suspected: Option<Targets>,
+    clues: Vec<(Range<u64>, Arc<Clues>)>,
 }
 
 impl Tables {
@@ -46,13 +54,11 @@ impl Tables {
         self.found.add(range, targets, self.stamp);
     }
 
-    /// Notes that a custom kernel was given `blocks`, so any of them may now point at the others.
-    pub fn suspect(&mut self, blocks: &[Range<u64>]) {
+    /// Notes that a custom kernel was given `blocks`, so `holder` may now point at the others.
+    pub fn suspect(&mut self, holder: &Range<u64>, blocks: &[Range<u64>]) {
         self.stamp += 1;
-        for holder in blocks {
-            let others = blocks.iter().filter(|&other| other != holder).cloned();
-            (self.suspected).add(holder.clone(), Targets::guess(others), self.stamp);
-        }
+        let others = blocks.iter().filter(|&other| other != holder).cloned();
+        (self.suspected).add(holder.clone(), Targets::guess(others), self.stamp);
     }
 
     /// What `range` is suspected of pointing at.
@@ -60,17 +66,23 @@ impl Tables {
         self.suspected.copy_of(range)
     }
 
-    /// Replaces the clues of a range that is not empty.
-    pub fn set_clues(&mut self, range: Range<u64>, clues: Option<Clues>) {
+    /// Replaces the clues of a range that is not empty by those that it held at `stamp`. Later
+    /// ones stay.
+    pub fn set_clues(&mut self, range: Range<u64>, clues: Option<Clues>, stamp: Stamp) {
+        let later = (self.clues.overlapping(&range)).filter(|(_, (_, at))| *at > stamp);
+        let later = Vec::from_iter(later.map(|(part, kept)| (part.clone(), kept.clone())));
         match clues {
-            Some(clues) => self.clues.insert(range, Arc::new(clues)),
+            Some(clues) => self.clues.insert(range, (Arc::new(clues), stamp)),
             None => self.clues.remove(range),
         }
+        self.clues.extend(later);
     }
 
     /// The clues that were found in `range`.
     pub fn clues_in(&self, range: &Range<u64>) -> impl Iterator<Item = &Clues> {
-        self.clues.overlapping(range.clone()).map(|(_, it)| &**it)
+        self.clues
+            .overlapping(range.clone())
+            .map(|(_, (it, _))| &**it)
     }
 
     /// Notes that `range` was overwritten, freed or given to a new tensor.
@@ -92,24 +104,40 @@ impl Tables {
         self.suspected.clear_up_to(range, stamp);
     }
 
-    /// Notes that `to` was written from `from`; all of it if `is_dense`.
-    pub fn copy(&mut self, from: &Range<u64>, to: &Range<u64>, is_dense: bool) {
-        let (found, suspected) = (self.found.copy_of(from), self.suspected.copy_of(from));
-        let clues = self.clues.overlapping(from.clone()).map(|(range, clues)| {
-            let moved = |at: u64| (to.start + at.saturating_sub(from.start)).min(to.end);
-            (moved(range.start)..moved(range.end), clues.clone())
-        });
-        let clues = Vec::from_iter(clues.filter(|(range, _)| !range.is_empty()));
+    /// What a copy of `from` holds, if it begins at `to`.
+    pub fn read(&self, from: &Range<u64>, to: &Range<u64>) -> Copied {
+        let clues = self
+            .clues
+            .overlapping(from.clone())
+            .map(|(range, (clues, _))| {
+                let moved = |at: u64| (to.start + at.saturating_sub(from.start)).min(to.end);
+                (moved(range.start)..moved(range.end), clues.clone())
+            });
+        Copied {
+            found: self.found.copy_of(from),
+            suspected: self.suspected.copy_of(from),
+            clues: clues.filter(|(range, _)| !range.is_empty()).collect(),
+        }
+    }
+
+    /// Notes that `to` was written; all of it if `is_dense`.
+    pub fn write(&mut self, to: &Range<u64>, copied: Copied, is_dense: bool) {
         if is_dense {
             self.clear(to);
         }
         self.stamp += 1;
+        let Copied {
+            found,
+            suspected,
+            clues,
+        } = copied;
         for (stretches, targets) in [(&mut self.found, found), (&mut self.suspected, suspected)] {
             if let Some(targets) = targets {
                 stretches.add(to.clone(), targets, self.stamp);
             }
         }
-        self.clues.extend(clues);
+        let stamp = self.stamp;
+        (self.clues).extend(clues.into_iter().map(|(range, it)| (range, (it, stamp))));
     }
 }
 
@@ -121,6 +149,10 @@ impl Tables {
 mod tests {
     use super::{Targets::*, *};
     use alloc::vec;
+
+    fn copy(tables: &mut Tables, from: Range<u64>, to: Range<u64>) {
+        tables.write(&to, tables.read(&from, &to), true);
+    }
 
     fn all(tables: &Tables) -> Vec<(Range<u64>, Targets)> {
         tables
@@ -135,8 +167,8 @@ mod tests {
         tables.add(0..16, Known(vec![7..8]));
         tables.add(8..32, Known(vec![5..6, 7..8]));
         tables.add(32..40, Known(vec![]));
-        tables.copy(&(24..64), &(100..140), true);
-        tables.copy(&(32..64), &(200..232), true);
+        copy(&mut tables, 24..64, 100..140);
+        copy(&mut tables, 32..64, 200..232);
         let both = Guessed(vec![5..6, 7..8]);
         assert_eq!(all(&tables), [(100..140, both.clone()), (0..32, both)]);
     }
@@ -169,8 +201,8 @@ mod tests {
     #[test]
     fn a_suspicion_follows_copies_until_the_memory_is_searched() {
         let mut tables = Tables::default();
-        tables.suspect(&[0..8, 64..128]);
-        tables.copy(&(0..8), &(16..24), true);
+        tables.suspect(&(0..8), &[0..8, 64..128]);
+        copy(&mut tables, 0..8, 16..24);
         tables.clear_up_to(&(0..8), tables.stamp());
         assert_eq!(tables.suspicions(&(0..8)), None);
         assert_eq!(tables.suspicions(&(16..24)), Some(Guessed(vec![64..128])));

@@ -5,10 +5,15 @@
 //! make the tracker forget that something is dead, never believe it of a live tensor. Empty,
 //! backward, null and unmatched calls do nothing. Every method is lock-free.
 
+mod allocation;
+
+pub use allocation::{Allocation, Owner};
+
 use crate::{
     block_map::{self, BlockMap, Order},
+    disjoint::intersection,
     epoch::Guard,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     tensor_map::TensorMap,
 };
 use core::ops::Range;
@@ -52,13 +57,25 @@ pub enum Kind {
 /// drops that depend on it.
 type Held = AtomicBool;
 
+struct Record {
+    owner: Owner,
+    id: u64,
+    held: Held,
+}
+
 /// See the [module](self).
 #[derive(Default)]
 pub struct Tracker {
-    allocations: BlockMap<Held>,
+    allocations: BlockMap<Record>,
+    /// The parts of reservations that have memory. A tensor may span several.
+    handles: BlockMap<Record>,
+    /// Relaxed: it only hands out distinct numbers.
+    made: AtomicU64,
     pub(crate) tensors: TensorMap,
     /// Spares programs without graphs a lookup at each drop.
     ever_held: Held,
+    /// Relaxed: the program orders a reservation before its use.
+    ever_reserved: AtomicBool,
 }
 
 /// Whether a driver or a framework can mean these bounds.
@@ -73,19 +90,72 @@ impl Tracker {
     pub const fn new() -> Self {
         Self {
             allocations: BlockMap::new(),
+            handles: BlockMap::new(),
+            made: AtomicU64::new(0),
             tensors: TensorMap::new(),
             ever_held: Held::new(false),
+            ever_reserved: AtomicBool::new(false),
         }
     }
 
     /// Records a driver allocation, and forgets whatever was known of its addresses.
     pub fn allocate(&self, range: Range<u64>, guard: &Guard) {
-        if is_valid(&range) {
+        self.allocate_for(Owner::Unknown, range, guard);
+    }
+
+    /// The same, with its owner. A handle goes inside its reservation, and changes no tensor.
+    pub fn allocate_for(&self, owner: Owner, range: Range<u64>, guard: &Guard) {
+        let (id, held) = (self.made.fetch_add(1, Relaxed), Held::new(false));
+        let record = Record { owner, id, held };
+        if owner == Owner::Reservation {
+            self.ever_reserved.store(true, Relaxed);
+        }
+        if let Owner::Handle(_) = owner {
+            self.handles.insert(range, record, guard);
+        } else if is_valid(&range) {
             self.allocations
                 .remove_overlapping(range.clone(), guard, |_| {});
             self.tensors.clear(range.clone(), guard);
-            self.allocations.insert(range, Held::new(false), guard);
+            self.allocations.insert(range, record, guard);
         }
+    }
+
+    /// Forgets the handle that is mapped at `start`, and returns its bounds.
+    pub fn unmap(&self, start: u64, guard: &Guard) -> Option<Range<u64>> {
+        Some(self.handles.remove(start, guard)?.range())
+    }
+
+    /// Whether a block may have holes, as it can in a reservation that is only partly mapped.
+    #[inline]
+    pub fn has_had_reservations(&self) -> bool {
+        self.ever_reserved.load(Relaxed)
+    }
+
+    /// The reservation that contains `address`.
+    pub fn reservation_at(&self, address: u64, guard: &Guard) -> Option<Range<u64>> {
+        let block = self.allocations.find(address, guard)?;
+        (block.value().owner == Owner::Reservation).then(|| block.range())
+    }
+
+    /// Visits the allocations and mapped handles that overlap `range`, in ascending order.
+    pub fn for_each_allocation(
+        &self,
+        range: Range<u64>,
+        guard: &Guard,
+        mut visit: impl FnMut(Allocation),
+    ) {
+        let mut visit = |block: &block_map::Block<Record>| {
+            let (range, &Record { owner, id, .. }) = (block.range(), block.value());
+            visit(Allocation { range, owner, id });
+        };
+        self.allocations
+            .for_each(range.clone(), guard, |block| match block.value().owner {
+                Owner::Reservation => {
+                    let part = intersection(&range, &block.range());
+                    self.handles.for_each(part, guard, &mut visit)
+                }
+                _ => visit(block),
+            });
     }
 
     /// Forgets the allocation that begins at `start` and the tensors in it, and returns its bounds.
@@ -111,14 +181,14 @@ impl Tracker {
     pub fn hold(&self, address: u64, guard: &Guard) {
         if let Some(allocation) = self.allocations.find(address, guard) {
             self.ever_held.store(true, Relaxed);
-            allocation.value().store(true, Relaxed);
+            allocation.value().held.store(true, Relaxed);
         }
     }
 
     /// Undoes every [`hold`](Self::hold) of the allocation that contains `address`.
     pub fn let_go(&self, address: u64, guard: &Guard) {
         if let Some(allocation) = self.allocations.find(address, guard) {
-            allocation.value().store(false, Relaxed);
+            allocation.value().held.store(false, Relaxed);
         }
     }
 
@@ -130,7 +200,8 @@ impl Tracker {
     /// Whether any of `range` is in an allocation that is held.
     #[inline]
     pub fn touches_held(&self, range: Range<u64>, guard: &Guard) -> bool {
-        let held = |block: &block_map::Block<Held>| block.value().load(Relaxed).then_some(());
+        let held =
+            |block: &block_map::Block<Record>| block.value().held.load(Relaxed).then_some(());
         self.ever_held.load(Relaxed)
             && (self.allocations)
                 .scan(range, Order::Ascending, guard, held)
@@ -168,7 +239,7 @@ impl Tracker {
     #[inline]
     pub fn resolve(&self, address: u64, guard: &Guard) -> Option<Block> {
         let allocation = self.allocations.find(address, guard);
-        let held = allocation.is_some_and(|allocation| allocation.value().load(Relaxed));
+        let held = allocation.is_some_and(|allocation| allocation.value().held.load(Relaxed));
         let allocation = allocation.map(block_map::Block::range);
         let (range, kind) = if self.tensors.is_vacant() {
             (allocation.clone()?, Kind::Untracked)

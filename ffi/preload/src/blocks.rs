@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use ulms_core::disjoint::intersection;
 use ulms_core::epoch::enter;
-use ulms_core::tracker::Tracker;
+use ulms_core::tracker::{Allocation, Owner, Tracker};
 
 pub static TRACKER: Tracker = Tracker::new();
 
@@ -43,9 +44,33 @@ pub fn is_near_allocation(address: u64) -> bool {
 }
 
 /// Makes a range known as one that tensors may be carved from.
-pub fn track(range: Range<u64>) {
+pub fn track(owner: Owner, range: Range<u64>) {
     widen_window(&range);
-    TRACKER.allocate(range, &enter());
+    TRACKER.allocate_for(owner, range, &enter());
+}
+
+/// The allocations that overlap `range`, ascending. A reservation counts by its mapped handles.
+pub fn allocations_in(range: &Range<u64>) -> Vec<Allocation> {
+    let mut found = Vec::new();
+    TRACKER.for_each_allocation(range.clone(), &enter(), |it| found.push(it));
+    found
+}
+
+pub fn allocation_at(address: u64) -> Option<Allocation> {
+    allocations_in(&span(address, 1)).pop()
+}
+
+/// Visits the parts of `range` that are allocated, ascending, with adjacent ones joined.
+pub fn for_each_allocated(range: &Range<u64>, mut visit: impl FnMut(Range<u64>)) {
+    let mut joined: Option<Range<u64>> = None;
+    TRACKER.for_each_allocation(range.clone(), &enter(), |allocation| {
+        let part = intersection(&allocation.range, range);
+        match joined.as_mut().filter(|last| last.end == part.start) {
+            Some(last) => last.end = part.end,
+            None => joined.replace(part).into_iter().for_each(&mut visit),
+        }
+    });
+    joined.into_iter().for_each(visit);
 }
 
 pub fn untrack(start: u64) {

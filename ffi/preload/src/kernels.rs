@@ -3,19 +3,20 @@
 use std::ffi::{CStr, c_char};
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 use cuda_sys_shim::cuda::*;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxBuildHasher;
 use ulms_core::reach::Offsets;
 use ulms_core::tables::Habits;
 
 use crate::driver::{Result, output};
+use crate::handles::HandleMap;
 use crate::modules::{self, Module};
-use crate::runtime::{lock, settings};
+use crate::runtime::settings;
 use crate::{doubts, origins};
 
-static KERNELS: LazyLock<Mutex<FxHashMap<usize, Arc<Kernel>>>> = LazyLock::new(Mutex::default);
+static KERNELS: HandleMap<Arc<Kernel>> = HandleMap::new();
 /// Relaxed: a kernel's first launches read their blocks whatever an upload made of this.
 static IS_ANY_CUSTOM: AtomicBool = AtomicBool::new(false);
 
@@ -64,13 +65,13 @@ pub fn is_any_custom() -> bool {
 
 /// Handles are reused after an unload or the end of a context.
 pub fn forget_all() {
-    lock(&KERNELS).clear();
+    KERNELS.clear();
 }
 
 /// `None` if the driver does not know the kernel.
 pub fn find(handle: CUfunction) -> Option<Arc<Kernel>> {
-    if let Some(kernel) = lock(&KERNELS).get(&(handle as usize)) {
-        return Some(kernel.clone());
+    if let Some(kernel) = KERNELS.get(handle as usize) {
+        return Some(kernel);
     }
     // A launch takes either kind of handle, and only the driver can tell them apart.
     let kernel = inspect(Handle::Function(handle))
@@ -86,12 +87,7 @@ pub fn find(handle: CUfunction) -> Option<Arc<Kernel>> {
             " (module unknown)"
         }
     );
-    Some(
-        lock(&KERNELS)
-            .entry(handle as usize)
-            .or_insert(Arc::new(kernel))
-            .clone(),
-    )
+    Some(KERNELS.add(handle as usize, Arc::new(kernel)))
 }
 
 #[derive(Clone, Copy)]

@@ -22,6 +22,7 @@ mod exit;
 mod factor;
 mod framework;
 mod gate;
+mod handles;
 mod hints;
 mod interpose;
 mod kernels;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ulms_core::paging::{Move, MoveKind};
+use ulms_core::paging::{self, Extent, Move, MoveKind, Tier};
 
 pub const PAGE: u64 = 128;
 /// What uninitialised memory reads as. No operation writes it.
@@ -14,6 +14,23 @@ pub enum Location {
     Frame,
     Slot,
     MappedSlot,
+}
+
+impl Location {
+    /// As the pager is told it, which does not look at the extent's address.
+    pub fn of(self, start: u64) -> Option<paging::Location> {
+        let extent = |tier| Extent {
+            tier,
+            start,
+            bytes: PAGE,
+        };
+        match self {
+            Self::Nowhere => None,
+            Self::Frame => Some(paging::Location::mapped(extent(Tier::Card))),
+            Self::Slot => Some(paging::Location::unmapped(extent(Tier::Host))),
+            Self::MappedSlot => Some(paging::Location::mapped(extent(Tier::Host))),
+        }
+    }
 }
 
 pub struct Page {

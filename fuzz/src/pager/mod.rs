@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use arbitrary::{Arbitrary, Unstructured};
-use ulms_core::paging::{Access, Learner, Operation, Pager, Ticket, Touch};
+use ulms_core::paging::{Access, Operation, Pager, Ticket, Touch};
 
 use memory::{Location, Memory, PAGE};
 use promises::Promises;
@@ -57,9 +57,9 @@ enum Action {
     ReplacePage(u8),
     /// Does the last actions again, which gives the forecast something to find.
     Repeat(u8, u8),
-    Merge(u8, u8),
-    /// Borrows the learner, or lets it catch up and gives it back.
-    Learn,
+    /// Holds a resident page while moves begin, and only then submits a launch on it.
+    Latched(u8, u8),
+    CatchUp,
 }
 
 struct Job {
@@ -79,7 +79,7 @@ struct World {
     jobs: Vec<Job>,
     anchors: Vec<Range<u64>>,
     writes: u32,
-    learner: Option<Learner>,
+    latched: Option<u64>,
 }
 
 /// Panics if the pager breaks a rule.
@@ -117,19 +117,17 @@ impl World {
             jobs: Vec::new(),
             anchors: Vec::new(),
             writes: 0,
-            learner: None,
+            latched: None,
         };
         for page in 0..PAGES {
             let resident = page < u64::from(resident) % PAGES;
-            world.pager.add_page(page * PAGE, resident);
-            world.memory.add(
-                page * PAGE,
-                if resident {
-                    Location::Frame
-                } else {
-                    Location::Nowhere
-                },
-            );
+            let location = if resident {
+                Location::Frame
+            } else {
+                Location::Nowhere
+            };
+            world.memory.add(page * PAGE, location);
+            world.pager.add_page(page * PAGE, location.of(page * PAGE));
             if resident {
                 world.write(&(page * PAGE..(page + 1) * PAGE).collect::<Vec<_>>());
             }
@@ -205,13 +203,8 @@ impl World {
             Action::Unanchor => _ = self.anchors.pop().map(|range| self.pager.unanchor(range)),
             Action::Frames(frames) => self.set_frames(frames),
             Action::ReplacePage(page) => self.replace_page(u64::from(page) % PAGES * PAGE),
-            Action::Merge(kept, other) => {
-                if let Some((kept, other)) = job(kept).zip(job(other)) {
-                    self.merge(kept, other);
-                }
-            }
-            Action::Learn if self.learner.is_some() => self.return_learner(),
-            Action::Learn => self.learner = self.pager.lend_learner(),
+            Action::Latched(page, kind) => self.launch_latched(page, kind),
+            Action::CatchUp => self.pager.catch_up(),
             Action::Submit(_) | Action::Anchor(_) | Action::Repeat(..) => {}
         }
     }
@@ -228,7 +221,7 @@ impl World {
             assert!(!job.addresses.iter().any(|address| range.contains(address)));
             job.inputs.retain(|address, _| !range.contains(address));
         }
-        self.pager.add_page(page, false);
+        self.pager.add_page(page, None);
         self.memory.add(page, Location::Nowhere);
         self.promises.reset(range);
     }
@@ -327,35 +320,30 @@ impl World {
         self.pager.complete(self.jobs.remove(index).ticket);
     }
 
-    fn merge(&mut self, kept: usize, other: usize) {
-        let can_merge = [kept, other]
-            .map(|index| self.poll(index) && self.jobs[index].access == Access::Listed);
-        let has_merged = self
-            .pager
-            .merge(self.jobs[kept].ticket, self.jobs[other].ticket)
-            .is_some();
-        assert_eq!(has_merged, kept != other && can_merge == [true; 2]);
-        if has_merged {
-            let addresses = std::mem::take(&mut self.jobs[other].addresses);
-            self.jobs[kept].addresses.extend(addresses);
-            self.jobs.remove(other);
-        }
-    }
-
-    fn return_learner(&mut self) {
-        if let Some(mut learner) = self.learner.take() {
-            learner.catch_up();
-            self.pager.return_learner(learner);
+    fn launch_latched(&mut self, index: u8, kind: u8) {
+        // The smallest block, which lies in one page.
+        let block = Block(index, 0);
+        let page = block.range().start / PAGE * PAGE;
+        if self.pager.is_resident(page) && self.jobs.len() < 8 {
+            self.latched = Some(page);
+            while self.start_move() {}
+            self.latched = None;
+            self.submit(Launch {
+                kind: kind % 4,
+                blocks: [Some(block), None, None],
+                dropped: 0,
+            });
+            assert!(self.poll(self.jobs.len() - 1), "a latched page has moved");
         }
     }
 
     fn start_move(&mut self) -> bool {
-        self.return_learner();
         // `next_move` makes tickets ready too, and the model must see that moment.
         (0..self.jobs.len()).for_each(|index| _ = self.poll(index));
-        let Some(order) = self.pager.next_move() else {
+        let Some(order) = self.pager.next_move(|page| Some(page) != self.latched) else {
             return false;
         };
+        assert_ne!(Some(order.page), self.latched);
         let range = order.page..order.page + PAGE;
         for job in self.jobs.iter().filter(|job| job.ready) {
             assert!(
@@ -375,7 +363,7 @@ impl World {
     fn finish_move(&mut self, page: u64, succeeded: bool) {
         let succeeded = succeeded && !self.pager.is_recalled(page);
         self.memory.finish(page, succeeded);
-        self.pager.finish_move(page, succeeded);
+        (self.pager).finish_move(page, self.memory.pages[&page].location.of(page));
     }
 
     /// Makes moves until the pager wants no more.

@@ -1,113 +1,92 @@
-//! The contexts and devices that can reach our memory.
+//! The contexts that can reach our memory, and what we keep in each.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::paging::Pager;
-use ulms_settings::Engine;
+use ulms_core::ring::{PushError, Ring};
 
-use super::device::Device;
-use super::moves::Mapped;
-use super::state::{State, lock};
-use super::{memory, worker};
-use crate::driver::{self, Context, RelaxedCapture, Result};
-use crate::gate::GATE;
-use crate::runtime::settings;
+use super::scanner::Scanner;
+use crate::driver::{Context, Event, Result};
+use crate::handles::HandleMap;
+use crate::runtime::lock;
 
-impl State {
-    pub fn note_context(&mut self, context: Context) -> Result<CUdevice> {
-        if let Some(&(_, device)) = self.contexts.iter().find(|(known, _)| *known == context) {
-            return Ok(device);
+/// As many as a stream's queue holds launches, each of which may have a fence.
+const MOST_SPARE_EVENTS: usize = 1024;
+
+static CONTEXTS: HandleMap<Arc<Known>> = HandleMap::new();
+
+pub struct Known {
+    pub context: Context,
+    pub device: CUdevice,
+    /// Lower for a context that we met earlier.
+    rank: u64,
+    /// Kept because making one costs more than recording it.
+    spare_events: Ring<Event>,
+    scanner: Mutex<Option<Scanner>>,
+    /// Relaxed: the workers, for whom it matters, are paused while it is set.
+    has_ended: AtomicBool,
+}
+
+pub fn note(context: Context) -> Result<Arc<Known>> {
+    // Relaxed: the counter only hands out rising numbers.
+    static MET: AtomicU64 = AtomicU64::new(0);
+    if let Some(known) = CONTEXTS.get(context.0 as usize) {
+        return Ok(known);
+    }
+    let known = Known {
+        context,
+        device: context.device()?,
+        rank: MET.fetch_add(1, Relaxed),
+        spare_events: Ring::new(MOST_SPARE_EVENTS),
+        scanner: Mutex::default(),
+        has_ended: AtomicBool::new(false),
+    };
+    Ok(CONTEXTS.add(context.0 as usize, Arc::new(known)))
+}
+
+pub fn all() -> Vec<Arc<Known>> {
+    CONTEXTS.values()
+}
+
+/// A context through which we can work on a device.
+pub fn on(device: CUdevice) -> Result<Context> {
+    let on_device = all().into_iter().filter(|it| it.device == device);
+    let first = on_device.min_by_key(|it| it.rank);
+    first.map(|it| it.context).ok_or(CUDA_ERROR_INVALID_CONTEXT)
+}
+
+/// The driver has destroyed our events and streams with it.
+pub fn forget(context: Context) {
+    if let Some(known) = CONTEXTS.remove(context.0 as usize) {
+        known.has_ended.store(true, Relaxed);
+    }
+}
+
+impl Known {
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.load(Relaxed)
+    }
+
+    pub fn take_event(&self) -> Result<Event> {
+        (self.spare_events.pop()).or_else(|_| self.context.new_event(CU_EVENT_DISABLE_TIMING))
+    }
+
+    pub fn give_back(&self, event: Event) {
+        if !self.has_ended()
+            && let Err(PushError::Full(event) | PushError::Busy(event)) =
+                self.spare_events.push(event)
+        {
+            event.destroy();
         }
-        let device = context.device()?;
-        self.contexts.push((context, device));
-        Ok(device)
     }
-}
 
-/// Whether the engine serves the context's device. The first call for a device finds out.
-pub fn serves(context: Context) -> Result<bool> {
-    if settings().engine != Engine::Paged {
-        return Ok(false);
-    }
-    let mut state = lock();
-    let ordinal = state.note_context(context)?;
-    if !state.devices.contains_key(&ordinal) && !state.refused.contains(&ordinal) {
-        let _relaxed = RelaxedCapture::begin();
-        match Device::open(ordinal, context) {
-            Ok(mut device) => {
-                device.pager = GATE.is_paging().then(|| Pager::new(device.page_bytes));
-                state.devices.insert(ordinal, device);
-            }
-            Err(cause) => {
-                log!(Warn, "GPU {ordinal} runs without paging: {cause}");
-                state.refused.push(ordinal);
-            }
+    /// Only other threads that read this context's memory wait meanwhile.
+    pub fn with_scanner<T>(&self, body: impl FnOnce(&Scanner) -> Result<T>) -> Result<T> {
+        let mut scanner = lock(&self.scanner);
+        match &*scanner {
+            Some(scanner) => body(scanner),
+            None => body(scanner.insert(Scanner::new(self.context)?)),
         }
     }
-    Ok(state.devices.contains_key(&ordinal))
-}
-
-pub fn is_open_to(owner: CUdevice, peer: CUdevice) -> bool {
-    lock()
-        .device(owner)
-        .is_ok_and(|device| device.access.iter().any(|entry| entry.location.id == peer))
-}
-
-pub fn open_to_context(owner: Context, peer: Context) -> Result {
-    if !serves(owner)? {
-        return Ok(());
-    }
-    let peer = lock().note_context(peer)?;
-    open_to_devices(owner.device()?, [peer])
-}
-
-/// Lets `peers` use all of a device's pages, now and later. Access is never taken back.
-pub fn open_to_devices(owner: CUdevice, peers: impl IntoIterator<Item = CUdevice>) -> Result {
-    for peer in peers.into_iter().filter(|&peer| !is_open_to(owner, peer)) {
-        let owning_context = Context::current()
-            .ok()
-            .filter(|context| context.device() == Ok(owner));
-        owning_context.map(serves);
-        let _relaxed = RelaxedCapture::begin();
-        worker::while_paused(|_| {
-            let mut state = lock();
-            let Ok(device) = state.device(owner) else {
-                return Ok(());
-            };
-            let access = [driver::access_for(peer)];
-            let mut mapped = device
-                .backing
-                .iter()
-                .filter(|(_, backing)| backing.mapped != Mapped::Nothing);
-            mapped.try_for_each(|(&page, _)| memory::grant(page, device.page_bytes, &access))?;
-            device.access = device.access.iter().copied().chain(access).collect();
-            Result::Ok(())
-        })?;
-    }
-    Ok(())
-}
-
-/// Makes a call that may end `context`, and that says whether it did.
-pub fn around_end_of(context: Context, end: impl FnOnce() -> Result<bool>) -> Result<bool> {
-    // Our streams and events may be in that context.
-    worker::while_paused(|worker| {
-        lock().close_batches(|lane| lane.context == context);
-        if !end()? {
-            return Ok(false);
-        }
-        let mut state = lock();
-        worker.forget_context(context, &mut state);
-        state.forget_packers(context);
-        state.reclaim_all_of(context);
-        state.free_all_of(context);
-        state.remove_foreign_of(context);
-        state.transitions.forget_context(context);
-        state.fences.events.forget(context);
-        state.scanners.retain(|scanner| scanner.context != context);
-        state.contexts.retain(|(known, _)| *known != context);
-        if !worker::is_exiting() {
-            state.tidy();
-        }
-        state.wake_waiters();
-        Ok(true)
-    })
 }

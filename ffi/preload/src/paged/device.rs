@@ -1,186 +1,126 @@
-//! One device: its budget, its addresses, and what backs each of its pages.
+//! One GPU's engine, and the two ways to it: a ring that takes no lock, and the lock.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*, fence};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
-use rustc_hash::FxHashMap;
-use ulms_core::arena::Arena;
-use ulms_core::paging::{LEAST_SPARE_SLOTS, Pager, Touch, page_bytes_for, slots_for};
-use ulms_settings::{Amount, Size};
+use ulms_core::engine::{Engine, Event, Latches, Packing, Phase, Position};
+use ulms_core::epoch::enter;
+use ulms_core::paging::{Access, Operation, Ticket, Touch};
+use ulms_core::ring::{PopError, PushError, Ring};
+use ulms_core::small_list::SmallList;
+use ulms_core::tuning::TUNING;
 
-use super::memory;
-use super::moves::{Backing, Mapped};
-use super::packing::Packer;
+use super::lanes::Fence;
+use super::packing::Buffer;
+use super::patience::{self, is_exiting};
 use super::tiers::Tiers;
-use crate::driver::{self, Context, Result, device_attribute, output};
-use crate::runtime::settings;
-use crate::statistics::counters;
+use crate::driver::{self, Context};
+use crate::runtime::{self, settings};
 
-const MIB: u64 = 1 << 20;
-/// Addresses for all devices. PyTorch's expandable segments reserve more than the card for each stream.
-const MOST_ADDRESSES: u64 = 8 << 40;
-/// Left to itself the driver puts a reservation this large near 1 TiB, where a pair of small integers
-/// looks like an address. Here the upper half of an address is an unlikely number, and Linux maps nothing.
-const PREFERRED_START: u64 = 0x6701 << 32;
-/// What we make do with where the address space is limited.
-const LEAST_ADDRESSES: u64 = 16 << 30;
-/// No page is larger.
-const ARENA_ALIGNMENT: u64 = 64 * MIB;
+/// About 10 ms of launches and their tensors, which outlasts the making of a plan.
+const RING_CAPACITY: usize = 4096;
+/// The lock is mostly held for microseconds, and being put to sleep and woken takes longer than this.
+const SPIN: Duration = Duration::from_micros(40);
 
-/// The reserved addresses, in equal shares by device ordinal.
-struct Reservation {
-    addresses: Range<u64>,
-    share: u64,
-}
+pub type Touches = SmallList<Touch, 8>;
 
-static RESERVATION: OnceLock<Reservation> = OnceLock::new();
-
-/// Read when paging is first near, so that it reflects what the program has taken for itself.
-static HOST_LIMIT: LazyLock<u64> = LazyLock::new(|| settings().host_limit());
-
-/// The device whose share holds `address`.
-#[inline]
-pub fn ordinal_at(address: u64) -> Option<CUdevice> {
-    let Reservation { addresses, share } = RESERVATION.get()?;
-    addresses
-        .contains(&address)
-        .then(|| ((address - addresses.start) >> share.trailing_zeros()) as CUdevice)
-}
-
-/// Those of all devices.
-pub fn addresses() -> Range<u64> {
-    RESERVATION.get().map_or(0..0, |it| it.addresses.clone())
-}
-
-#[inline]
-pub fn owns(address: u64) -> bool {
-    ordinal_at(address).is_some()
-}
-
-/// The caller holds the state's lock, so this happens once.
-fn addresses_of(ordinal: CUdevice) -> Result<Range<u64>> {
-    let Reservation { addresses, share } = match RESERVATION.get() {
-        Some(reservation) => reservation,
-        None => reserve().map(|reservation| RESERVATION.get_or_init(|| reservation))?,
-    };
-    let start = addresses.start + ordinal as u64 * share;
-    Ok(start..start + share)
-}
-
-fn reserve() -> Result<Reservation> {
-    // SAFETY: `output` supplies the only pointer.
-    let count = output(|count| unsafe { cuDeviceGetCount(count) })? as u64;
-    let mut share = MOST_ADDRESSES / count.next_power_of_two();
-    loop {
-        let bytes = (count * share) as usize;
-        // SAFETY: `output` supplies the only pointer.
-        match output(|start| unsafe {
-            cuMemAddressReserve(start, bytes, ARENA_ALIGNMENT as usize, PREFERRED_START, 0)
-        }) {
-            Ok(start) => {
-                return Ok(Reservation {
-                    addresses: start..start + count * share,
-                    share,
-                });
-            }
-            Err(error) if share <= LEAST_ADDRESSES => return Err(error),
-            Err(_) => share /= 2,
-        }
-    }
+/// What launching threads have to tell.
+pub enum Message {
+    /// An operation's kind, and the touches whose pages it has latched.
+    Started(u64, Touches, Position),
+    Queued(Ticket, Position),
+    Created(Range<u64>),
+    Dropped(Range<u64>),
+    Fence(Fence),
 }
 
 pub struct Device {
+    pub ordinal: CUdevice,
     pub page_bytes: u64,
-    pub card_bytes: u64,
     pub budget: u64,
-    /// Left free on the card for what the driver takes later: code, stacks and libraries' state.
-    reserve: u64,
-    /// The program's memory that stays with the driver. It comes out of the budget.
-    pub unpaged_bytes: u64,
-    /// Pages for handles that the program has created but not yet mapped.
-    pub promised_pages: usize,
-    pub arena: Arena,
+    pub card_bytes: u64,
     pub tiers: Tiers,
-    /// Has no entry for a page with no memory, or one that is moving.
-    pub backing: FxHashMap<u64, Backing>,
-    /// Pages that no allocation needs, but that we still keep: while the job fits, mapped for the next
-    /// allocation; while paging, until the pager lets go of them.
-    pub spare: BTreeSet<u64>,
-    /// The devices that may use this one's pages.
-    pub access: Arc<[CUmemAccessDesc]>,
-    /// Present only while paging.
-    pub pager: Option<Pager>,
-    pub packer: Packer,
-    /// Some page has been used straight from its slot.
-    pub has_mapped_slots: bool,
+    pub latches: Arc<Latches>,
+    /// The context of the packing kernels, and their buffers if they could be loaded.
+    pub buffers: Mutex<Option<(Context, Vec<Buffer>)>>,
+    /// Threads that wait for work on it. Relaxed: the lock of each lane orders it.
+    pub waiters: AtomicUsize,
+    pub worker: OnceLock<Thread>,
+    /// A bit for each device that may use its pages. Relaxed: the program orders a grant before its
+    /// use, and the executor is paused meanwhile.
+    peers: AtomicU64,
+    /// Made when paging first begins.
+    ring: OnceLock<Ring<Message>>,
+    control: Mutex<Control>,
+    progress: Condvar,
+    /// The worker will not look again until it is woken.
+    is_asleep: AtomicBool,
+}
+
+/// What the lock guards. Whoever takes it first empties the ring into it.
+pub struct Control {
+    pub engine: Engine,
+    /// For the executor to watch.
+    pub fences: Vec<Fence>,
+    /// The number of commands that have failed, and the last one's error.
+    pub failures: (u64, Option<CUresult>),
+    /// Threads that want to be woken by any progress, and not only by an admission.
+    pub watchers: usize,
+    /// When to give freed memory back.
+    pub tidy_at: Option<Instant>,
+    /// Something has happened since the executor last looked.
+    pub has_news: bool,
+}
+
+impl Control {
+    pub fn apply(&mut self, event: Event<'_>) {
+        self.engine.apply(event, &enter());
+    }
+
+    pub fn note_failure(&mut self, error: CUresult) {
+        self.failures = (self.failures.0 + 1, Some(error));
+    }
 }
 
 impl Device {
-    /// Fails with what the driver lacks.
-    pub fn open(ordinal: CUdevice, context: Context) -> std::result::Result<Self, &'static str> {
-        if entry::cuFuncGetParamInfo.address().is_null()
-            || entry::cuKernelGetParamInfo.address().is_null()
-        {
-            return Err("the driver is older than CUDA 12.4, and cannot describe kernel arguments");
-        }
-        if device_attribute(
+    pub fn new(
+        ordinal: CUdevice,
+        [page_bytes, budget, card_bytes]: [u64; 3],
+        tiers: Tiers,
+    ) -> Self {
+        let packing = match settings().packing {
+            ulms_settings::Packing::Auto => Packing::Auto,
+            ulms_settings::Packing::Always => Packing::Always,
+            ulms_settings::Packing::Never => Packing::Never,
+        };
+        let engine = Engine::new(budget, page_bytes, packing);
+        Self {
             ordinal,
-            CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-        ) != Ok(1)
-        {
-            return Err("the driver has no virtual memory management for it");
-        }
-        let (free, total) = context
-            .memory()
-            .map_err(|_| "the driver does not report its memory")?;
-        let reserve = (total / 32).max((total / 8).min(768 * MIB));
-        let factor = settings()
-            .gpu_memory_factor
-            .map(|percent| total / 100 * u64::from(percent));
-        let chosen = settings()
-            .gpu_memory
-            .map(|amount| Amount::of(amount, total))
-            .or(factor);
-        let budget = chosen.unwrap_or(free.saturating_sub(reserve)).min(total);
-        let page_bytes = page_bytes_for(budget);
-
-        let addresses = addresses_of(ordinal)
-            .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
-        let aliases = addresses.end - (addresses.end - addresses.start) / 4;
-        let tiers = Tiers::new(ordinal, page_bytes, aliases..addresses.end)
-            .map_err(|_| "the driver cannot map host memory into it")?;
-        log!(
-            Info,
-            "GPU {ordinal}: a budget of {}, in pages of {}, from {:#x}",
-            Size(budget),
-            Size(page_bytes),
-            addresses.start
-        );
-        counters().budget_bytes.fetch_add(budget, Relaxed);
-        Ok(Self {
             page_bytes,
-            card_bytes: total,
             budget,
-            reserve,
-            unpaged_bytes: 0,
-            promised_pages: 0,
-            // The gap makes an address just before the first allocation ours too.
-            arena: Arena::new(addresses.start + page_bytes..aliases, page_bytes),
+            card_bytes,
             tiers,
-            backing: FxHashMap::default(),
-            spare: BTreeSet::new(),
-            access: [driver::access_for(ordinal)].into(),
-            pager: None,
-            packer: Packer::default(),
-            has_mapped_slots: false,
-        })
-    }
-
-    pub fn pages_for(&self, bytes: u64) -> usize {
-        bytes.div_ceil(self.page_bytes) as usize
+            latches: engine.latches(),
+            buffers: Mutex::default(),
+            waiters: AtomicUsize::new(0),
+            worker: OnceLock::new(),
+            peers: AtomicU64::new(1 << ordinal),
+            ring: OnceLock::new(),
+            control: Mutex::new(Control {
+                engine,
+                fences: Vec::new(),
+                failures: (0, None),
+                watchers: 0,
+                tidy_at: None,
+                has_news: false,
+            }),
+            progress: Condvar::new(),
+            is_asleep: AtomicBool::new(false),
+        }
     }
 
     /// `range`, widened to page boundaries.
@@ -188,194 +128,154 @@ impl Device {
         range.start - range.start % self.page_bytes..range.end.next_multiple_of(self.page_bytes)
     }
 
-    pub fn needed_pages(&self) -> usize {
-        self.arena.occupied_pages().len() + self.promised_pages
+    #[inline]
+    pub fn is_open_to(&self, peer: CUdevice) -> bool {
+        (self.peers.load(Relaxed).checked_shr(peer as u32)).is_some_and(|bits| bits & 1 != 0)
     }
 
-    /// The frames that the budget allows.
-    pub fn frame_limit(&self) -> usize {
-        (self.budget.saturating_sub(self.unpaged_bytes) / self.page_bytes) as usize
+    pub fn open_to(&self, peer: CUdevice) {
+        (self.peers).fetch_or(1_u64.checked_shl(peer as u32).unwrap_or(0), Relaxed);
     }
 
-    pub fn usable_frames(&self) -> usize {
-        self.tiers.card.frames().min(self.frame_limit())
+    /// What each of its pages is mapped with.
+    pub fn access(&self) -> Vec<CUmemAccessDesc> {
+        let peers = (0..u64::BITS as CUdevice).filter(|&peer| self.is_open_to(peer));
+        peers.map(driver::access_for).collect()
     }
 
-    /// The pages that can be had with no more pinning.
-    pub fn room(&self) -> usize {
-        (self.frame_limit() + self.tiers.host.slots().saturating_sub(LEAST_SPARE_SLOTS))
-            .saturating_sub(self.needed_pages())
-    }
-
-    pub fn slot_limit(&self) -> usize {
-        self.tiers.host.slots()
-            + (HOST_LIMIT.saturating_sub(counters().host_bytes.load(Relaxed)) / self.page_bytes)
-                as usize
-    }
-
-    /// Refuses what cannot fit even with all the host memory allowed, before any is taken.
-    pub fn check_room_for(&self, pages: usize) -> Result {
-        let beyond_budget =
-            (self.needed_pages().saturating_add(pages)).saturating_sub(self.frame_limit());
-        if beyond_budget == 0
-            || beyond_budget <= self.slot_limit().saturating_sub(LEAST_SPARE_SLOTS)
-        {
-            return Ok(());
+    /// Takes no lock, unless the worker has fallen a whole ring behind.
+    #[inline]
+    pub fn send(&self, mut message: Message) {
+        let is_awaited = matches!(message, Message::Fence(_));
+        let ring = self.ring.get_or_init(|| Ring::new(RING_CAPACITY));
+        while let Err(PushError::Full(back) | PushError::Busy(back)) = ring.push(message) {
+            drop(self.lock());
+            message = back;
         }
-        log!(
-            Info,
-            "out of memory: the host limit of {} is used up",
-            Size(*HOST_LIMIT)
-        );
-        Err(CUDA_ERROR_OUT_OF_MEMORY)
-    }
-
-    /// The least that works, and enough to be fast.
-    pub fn slots_wanted(&self) -> (usize, usize) {
-        match slots_for(self.needed_pages(), self.usable_frames(), self.page_bytes) {
-            (0, 0) => (0, 0),
-            (required, wanted) => (required, wanted + self.most_buffers()),
+        if is_awaited {
+            // SeqCst: pairs with the fence in `sleep`. Other messages can wait for the next one.
+            fence(SeqCst);
+        }
+        // Relaxed, both: the fence does the ordering.
+        if self.is_asleep.load(Relaxed) && self.is_asleep.swap(false, Relaxed) {
+            self.wake();
         }
     }
 
-    /// Gets memory for every needed page, so that running out shows now and never in a launch.
-    pub fn stock_up(&mut self, context: Context) -> Result {
-        self.check_room_for(0)?;
-        let frames_wanted = (self.needed_pages() + self.spare.len()).min(self.frame_limit());
-        if frames_wanted > self.tiers.card.frames() {
-            // Other processes may have taken some of the card since the budget was set.
-            let affordable = context.memory()?.0.saturating_sub(self.reserve) / self.page_bytes;
-            self.tiers
-                .card
-                .add((frames_wanted - self.tiers.card.frames()).min(affordable as usize));
-        }
-        let (required, wanted) = self.slots_wanted();
-        if wanted > self.tiers.host.slots() && required <= self.slot_limit() {
-            let missing = wanted.min(self.slot_limit()) - self.tiers.host.slots();
-            if missing > 0 {
-                self.tiers.host.add(missing, context);
-            }
-        }
-        self.announce_capacity();
-        if self.tiers.host.slots() >= required {
-            Ok(())
-        } else {
-            Err(CUDA_ERROR_OUT_OF_MEMORY)
-        }
-    }
-
-    pub fn announce_capacity(&mut self) {
-        let ((frames, copies), slots) = (self.share_for_pager(), self.tiers.host.slots());
-        if let Some(pager) = &mut self.pager {
-            pager.set_capacity(frames, slots);
-            pager.set_copies_in_flight(copies);
-        }
-    }
-
-    pub fn is_resident(&self, range: &Range<u64>) -> bool {
-        let mut pages = self.arena.pages_of(range);
-        (self.pager.as_ref()).is_none_or(|pager| pages.all(|page| pager.is_resident(page)))
-    }
-
-    /// Whether work on `touches`, which is ready, finds some of them in host memory.
-    pub fn is_in_place(&self, touches: &[Touch]) -> bool {
-        let is_on_host = |page| {
-            self.backing
-                .get(&page)
-                .is_some_and(|backing| backing.mapped == Mapped::Slot)
+    pub fn lock(&self) -> MutexGuard<'_, Control> {
+        let try_for_a_while = || {
+            let began = Instant::now();
+            std::iter::repeat_with(|| {
+                (0..16).for_each(|_| std::hint::spin_loop());
+                self.control.try_lock().ok()
+            })
+            .find(|guard| guard.is_some() || began.elapsed() > SPIN)?
         };
-        self.has_mapped_slots
-            && touches
-                .iter()
-                .flat_map(|touch| self.arena.pages_of(&touch.range))
-                .any(is_on_host)
+        let guard = self.control.try_lock().ok().or_else(try_for_a_while);
+        self.catch_up(guard.unwrap_or_else(|| runtime::lock(&self.control)))
     }
 
-    /// Maps frames under `pages`, which ascend, with no pager. False if there are too few.
-    pub fn back_directly(&mut self, pages: &[u64]) -> Result<bool> {
-        let limit = self.frame_limit();
-        while self.tiers.card.free.len()
-            < pages.len() + self.tiers.card.frames().saturating_sub(limit)
-        {
-            let Some(&page) = self.spare.last() else {
-                return Ok(false);
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, Control>> {
+        runtime::try_lock(&self.control).map(|guard| self.catch_up(guard))
+    }
+
+    pub fn comes_free(&self) -> bool {
+        patience::comes_free(&self.control) && self.tiers.comes_free()
+    }
+
+    /// Lets go of the lock until the executor has news for waiters, or for `timeout`.
+    pub fn wait<'a>(
+        &self,
+        guard: MutexGuard<'a, Control>,
+        timeout: Duration,
+    ) -> MutexGuard<'a, Control> {
+        let woken = self.progress.wait_timeout(guard, timeout);
+        self.catch_up(woken.unwrap_or_else(PoisonError::into_inner).0)
+    }
+
+    fn catch_up<'a>(&self, mut guard: MutexGuard<'a, Control>) -> MutexGuard<'a, Control> {
+        // After a panic the engine may be half changed, so this fails the call as the panic did.
+        if runtime::is_broken() || self.control.is_poisoned() {
+            std::panic::resume_unwind(Box::new(()));
+        }
+        self.receive(&mut guard);
+        guard
+    }
+
+    /// Applies every message that was sent before this call.
+    pub fn receive(&self, control: &mut Control) {
+        let Some(ring) = self.ring.get() else { return };
+        let (mut left, guard) = (ring.capacity(), &enter());
+        while left > 0 {
+            let message = match ring.pop() {
+                Ok(message) => message,
+                Err(PopError::Busy) if !is_exiting() => {
+                    std::thread::yield_now();
+                    continue;
+                }
+                Err(_) => return,
             };
-            self.strip(page)?;
-        }
-        self.tiers.card.shed(limit);
-        let page_bytes = self.page_bytes;
-        // Granting access is the slow part, and one call serves a whole run.
-        let mapped = pages
-            .chunk_by(|page, next| page + page_bytes == *next)
-            .try_for_each(|run| {
-                run.iter().try_for_each(|&page| self.map_free_frame(page))?;
-                memory::grant(run[0], run.len() as u64 * page_bytes, &self.access)
-            });
-        if mapped.is_err() {
-            pages.iter().for_each(|&page| _ = self.strip(page));
-        }
-        mapped.map(|()| true)
-    }
-
-    fn map_free_frame(&mut self, page: u64) -> Result {
-        let free = &mut self.tiers.card.free;
-        let frame = free.last().ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
-        frame.memory().map(page, self.page_bytes)?;
-        let frame = free.pop();
-        self.backing.insert(
-            page,
-            Backing {
-                frame,
-                slot: None,
-                mapped: Mapped::Frame,
-            },
-        );
-        Ok(())
-    }
-
-    /// Best done while the link is idle, since each mapping waits for it. A move makes up for a failure.
-    pub fn map_aliases(&mut self) {
-        let in_use = self.backing.values_mut().filter_map(|it| it.frame.as_mut());
-        let mut frames = in_use.chain(&mut self.tiers.card.free);
-        let _ = frames.try_for_each(|frame| frame.map_alias().map(drop));
-    }
-
-    /// Takes all memory from a page that nothing is using.
-    pub fn strip(&mut self, page: u64) -> Result {
-        if let Some(backing) = self.backing.get_mut(&page) {
-            backing.show(Mapped::Nothing, page, self.page_bytes, &[])?;
-            self.tiers.card.free.extend(backing.frame.take());
-            self.tiers.host.free.extend(backing.slot.take());
-            self.backing.remove(&page);
-        }
-        self.tiers.host.free.forget(page);
-        self.spare.remove(&page);
-        Ok(())
-    }
-
-    /// Strips the spare pages that the pager, if there is one, can let go of.
-    pub fn strip_spares(&mut self) {
-        for page in self.spare.clone() {
-            let is_resident = self
-                .backing
-                .get(&page)
-                .is_some_and(|backing| backing.frame.is_some());
-            if self
-                .pager
-                .as_mut()
-                .is_none_or(|pager| pager.remove_page(page))
-                && self.strip(page).is_err()
-                && let Some(pager) = self.pager.as_mut().filter(|_| is_resident)
-            {
-                pager.add_page(page, true);
+            let mut apply = |event| control.engine.apply(event, guard);
+            match message {
+                Message::Started(kind, ref touches, position) => {
+                    let access = Access::Listed;
+                    apply(Event::Started(
+                        Operation {
+                            kind,
+                            touches,
+                            access,
+                        },
+                        position,
+                    ))
+                }
+                Message::Queued(ticket, position) => apply(Event::Queued(ticket, position)),
+                Message::Created(range) => apply(Event::Created(range)),
+                Message::Dropped(range) => apply(Event::Dropped(range)),
+                Message::Fence(fence) => control.fences.push(fence),
             }
+            (left, control.has_news) = (left - 1, true);
         }
     }
 
-    /// Gives back to the driver whatever the allocations do not need. There must be no pager.
-    pub fn shed(&mut self) {
-        self.strip_spares();
-        self.tiers.card.shed(self.needed_pages());
-        self.tiers.host.shed(self.slots_wanted().1);
+    /// Applies events in this thread, and has the worker act on them.
+    pub fn tell<'a>(&self, events: impl IntoIterator<Item = Event<'a>>) {
+        let mut control = self.lock();
+        events.into_iter().for_each(|event| control.apply(event));
+        if control.engine.phase() != Phase::Fitting {
+            drop(control);
+            self.wake();
+        }
+    }
+
+    pub fn tidy_soon(&self) {
+        let at = Instant::now() + TUNING.tidy_delay;
+        if self.lock().tidy_at.replace(at).is_none() {
+            self.wake();
+        }
+    }
+
+    /// Without one, whoever waits does its work.
+    pub fn has_worker(&self) -> bool {
+        !is_exiting() && self.worker.get().is_some()
+    }
+
+    pub fn wake(&self) {
+        self.worker.get().map(Thread::unpark);
+    }
+
+    pub fn wake_waiters(&self) {
+        self.progress.notify_all();
+    }
+
+    /// Puts the worker to sleep until a message comes, or it is woken.
+    pub fn sleep(&self, timeout: Duration) {
+        // Relaxed, both: the fence does the ordering.
+        self.is_asleep.store(true, Relaxed);
+        // SeqCst: pairs with the fence in `send`; each side writes, then reads the other's.
+        fence(SeqCst);
+        if !self.lock().has_news {
+            std::thread::park_timeout(timeout);
+        }
+        self.is_asleep.store(false, Relaxed);
     }
 }

@@ -5,42 +5,33 @@ use std::sync::Once;
 use cuda_sys_shim::cuda::*;
 use ulms_settings::variable::MAP_ALL_FOR;
 
-use super::state::{State, lock};
+use super::{contexts, lanes};
 use crate::gate::GATE;
 
 const MOST_NAMES: usize = 8;
 
-/// Call with each error that the program is given.
-#[cold]
-pub fn explain(error: CUresult) {
-    if error == CUDA_ERROR_ILLEGAL_ADDRESS && super::has_paged() {
-        lock().explain_illegal_address();
+/// The program may have learned of a fault from a call that we do not see, and be about to end.
+pub fn explain_if_faulted() {
+    // SAFETY: the legacy stream's handle is always valid.
+    let query = || unsafe { cuStreamQuery(CU_STREAM_LEGACY) }.check();
+    if GATE.is_paging() && !crate::captures::is_any_under_way() {
+        let errors = contexts::all()
+            .into_iter()
+            .map(|it| it.context.within(query));
+        errors.filter_map(Result::err).for_each(explain);
     }
 }
 
-impl State {
-    /// The program may have learned of a fault from a call that we do not see, and be about to end.
-    pub fn explain_if_faulted(&self) {
-        // SAFETY: the legacy stream's handle is always valid.
-        let query = || unsafe { cuStreamQuery(CU_STREAM_LEGACY) }.check();
-        let mut contexts = self.contexts.iter();
-        if GATE.is_paging()
-            && !crate::captures::is_any_under_way()
-            && contexts.any(|(it, _)| it.within(query) == Err(CUDA_ERROR_ILLEGAL_ADDRESS))
-        {
-            self.explain_illegal_address();
-        }
+/// Call with each error that the program is given, and before a broken context's fences are retired.
+#[cold]
+pub fn explain(error: CUresult) {
+    static ONCE: Once = Once::new();
+    if error != CUDA_ERROR_ILLEGAL_ADDRESS || !GATE.is_paging() {
+        return;
     }
-
-    /// Call before the fences of the broken context are retired.
-    pub fn explain_illegal_address(&self) {
-        static ONCE: Once = Once::new();
-        if !GATE.is_paging() {
-            return;
-        }
-        ONCE.call_once(|| {
-            let mut kernels = Vec::from_iter(self.fences.kernels_in_flight());
-            kernels.sort_by_key(|kernel| (!kernel.is_custom, &kernel.name));
+    ONCE.call_once(|| {
+            let mut kernels = Vec::from_iter(lanes::all().iter().flat_map(|it| it.kernels_in_flight()));
+            kernels.sort_by_cached_key(|kernel| (!kernel.is_custom, kernel.name.clone()));
             let mut names = Vec::from_iter(kernels.iter().map(|kernel| &*kernel.name));
             names.dedup();
             let more = match names.len().saturating_sub(MOST_NAMES) {
@@ -59,5 +50,4 @@ impl State {
                  kernel with all memory mapped, set {MAP_ALL_FOR} to a part of its name, or to `all`."
             );
         });
-    }
 }

@@ -17,13 +17,13 @@ use cuda_sys_shim::cuda::*;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
 };
+use ulms_core::paging::pages_of;
 
 use super::allocations::Description;
-use super::anchors::Anchor;
 use super::foreign::Foreign;
+use super::gpu;
 use super::memory::{self, Memory};
-use super::moves::Mapped;
-use super::state::lock;
+use super::space::Anchor;
 use crate::driver::{self, Context, RelaxedCapture, Result, output};
 use crate::runtime;
 
@@ -60,7 +60,7 @@ impl Export {
     }
 
     fn pages(&self) -> impl Iterator<Item = u64> + use<> {
-        (self.start & !(self.page_bytes - 1)..self.end).step_by(self.page_bytes as usize)
+        pages_of(&(self.start..self.end), self.page_bytes)
     }
 }
 
@@ -78,7 +78,7 @@ pub fn export(memory: &Description) -> Result<CUipcMemHandle> {
     })?;
     super::anchor(Anchor::UntilFreed, memory.range.clone())?;
     let Range { start, end } = memory.range;
-    let page_bytes = lock().device(memory.device)?.page_bytes;
+    let page_bytes = gpu::get(memory.device)?.device.page_bytes;
     let export = Export {
         magic: MAGIC,
         server,
@@ -96,10 +96,14 @@ pub fn export(memory: &Description) -> Result<CUipcMemHandle> {
 }
 
 fn frame_at(page: u64) -> Result<Memory> {
-    (lock().device_at(page)?.backing.get(&page))
-        .filter(|backing| backing.mapped == Mapped::Frame)
-        .and_then(|backing| Some(backing.frame.as_ref()?.memory()))
-        .ok_or(CUDA_ERROR_OUT_OF_MEMORY)
+    let device = &gpu::at(page)?.device;
+    let control = device.lock();
+    let is_resident = control.engine.is_resident(&(page..page + 1));
+    let frame = control.engine.location(page).filter(|_| is_resident);
+    drop(control);
+    device
+        .tiers
+        .memory(frame.ok_or(CUDA_ERROR_OUT_OF_MEMORY)?.extent)
 }
 
 fn start_server() -> io::Result<[u64; 2]> {
@@ -144,13 +148,16 @@ fn answer(mut client: UnixStream) -> io::Result<()> {
     let mut request = [[0; 8]; 2];
     client.read_exact(request.as_flattened_mut())?;
     let [id, start] = request.map(u64::from_le_bytes);
-    let memory = super::describe(start)
-        .filter(|memory| memory.id == id && lock().anchors.has(Anchor::UntilFreed, &memory.range));
-    let memory = memory.ok_or(io::ErrorKind::NotFound)?;
-    let pages = lock()
-        .device(memory.device)
-        .map(|device| device.arena.pages_of(&memory.range));
-    for page in pages.map_err(|_| io::ErrorKind::NotFound)? {
+    let gpu = gpu::at(start).map_err(|_| io::ErrorKind::NotFound)?;
+    let is_exported = |it: &Description| {
+        it.id == id
+            && runtime::lock(&gpu.space)
+                .anchors
+                .has(Anchor::UntilFreed, &it.range)
+    };
+    let memory = super::describe(start).filter(is_exported);
+    let range = memory.ok_or(io::ErrorKind::NotFound)?.range;
+    for page in pages_of(&range, gpu.device.page_bytes) {
         let descriptor = descriptor_of(page).map_err(|_| io::ErrorKind::NotFound)?;
         let (descriptors, mut space) = (
             [descriptor.as_fd()],

@@ -4,98 +4,48 @@
 //! like any other. When the program needs more of it (an export, a second mapping), it gets real
 //! memory, and stops paging.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{LazyLock, Mutex};
 
 use cuda_sys_shim::cuda::*;
-use rustc_hash::FxHashMap;
 use ulms_core::arena::GRANULE;
-use ulms_core::disjoint;
+use ulms_core::engine::Event;
+use ulms_core::epoch::enter;
+use ulms_core::tracker::Owner;
 
-use super::allocations::Owner;
-use super::device::{ordinal_at, owns};
-use super::foreign::{Foreign, ForeignRange};
+use super::addresses::{ordinal_at, owns};
 use super::memory::{self, Memory};
-use super::state::lock;
-use crate::driver::{self, Context, RelaxedCapture, Result, output};
-use crate::{blocks, runtime};
-
-pub type Handle = CUmemGenericAllocationHandle;
-
-/// The driver's handles are addresses, which never have these bits.
-const OURS: Handle = 0x756c << 48;
-
-static MAPPINGS: LazyLock<Mutex<Mappings>> = LazyLock::new(Mutex::default);
-
-#[derive(Default)]
-pub(super) struct Mappings {
-    pub handles: FxHashMap<Handle, Promise>,
-    created: u64,
-    /// What the program has mapped, by start: everything in our reservations, and our handles anywhere.
-    pub mapped: BTreeMap<u64, (Range<u64>, Handle)>,
-    /// Those of `mapped` that have moved into real memory, which the driver has yet to map.
-    pub stranded: Vec<(Range<u64>, Memory)>,
-    reservations: BTreeMap<u64, u64>,
-}
-
-pub(super) struct Promise {
-    pub properties: CUmemAllocationProp,
-    pub bytes: u64,
-    pub home: Home,
-    /// The program's references, and its mappings.
-    users: usize,
-}
-
-// SAFETY: the properties' one pointer is for Windows, and is never followed.
-unsafe impl Send for Promise {}
-
-/// Where a handle's contents are.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Home {
-    Nowhere,
-    /// In our allocation at this address. They stay there after an unmap, in case of another map.
-    Paged(u64),
-    Real(Memory),
-}
-
-pub fn is_ours(handle: Handle) -> bool {
-    handle >> 48 == OURS >> 48
-}
+pub use super::promises::is_ours;
+use super::promises::{self, Handle, Home, Promise, Promises, note_real};
+use super::relocation::{self, clear_for_real, evict_unmapped};
+use super::{allocations, foreign, gpu, registration, serving, supply, tidying};
+use crate::blocks::{self, TRACKER};
+use crate::driver::{self, Context, RelaxedCapture, Result};
+use crate::runtime::lock;
 
 pub fn reserve(context: Context, bytes: u64, alignment: u64) -> Option<u64> {
-    let mut mappings = runtime::lock(&MAPPINGS);
-    let mut state = lock();
-    let device = state.device(context.device().ok()?).ok()?;
+    let gpu = gpu::get(context.device().ok()?).ok()?;
     // Whole pages, so that nothing outside the reservation shares one with it.
-    let length = bytes.checked_next_multiple_of(device.page_bytes)?;
-    let placed = device
-        .arena
-        .reserve(length, alignment.max(device.page_bytes))?;
-    state.allocations.has_reservations = true;
-    blocks::track(placed.start..placed.start + bytes);
-    mappings
-        .reservations
-        .insert(placed.start, placed.start + bytes);
-    Some(placed.start)
+    let length = bytes.checked_next_multiple_of(gpu.device.page_bytes)?;
+    let alignment = alignment.max(gpu.device.page_bytes);
+    let start = lock(&gpu.space).arena.reserve(length, alignment)?.start;
+    blocks::track(Owner::Reservation, start..start + bytes);
+    Some(start)
 }
 
 pub fn unreserve(range: Range<u64>) -> Result {
     let _relaxed = RelaxedCapture::begin();
-    let mut mappings = runtime::lock(&MAPPINGS);
-    if mappings.reservations.get(&range.start) != Some(&range.end)
-        || mappings.mapped_in(&range).next().is_some()
+    let promises = &mut promises::lock();
+    if TRACKER.reservation_at(range.start, &enter()) != Some(range.clone())
+        || promises.mapped_in(&range).next().is_some()
     {
         return Err(CUDA_ERROR_INVALID_VALUE);
     }
-    mappings.evict_unmapped(&range)?;
-    mappings.reservations.remove(&range.start);
+    evict_unmapped(promises, &range)?;
     blocks::untrack(range.start);
-    let mut state = lock();
-    let end = range
-        .end
-        .next_multiple_of(state.device_at(range.start)?.page_bytes);
-    state.release_addresses(&(range.start..end));
+    let gpu = gpu::at(range.start)?;
+    lock(&gpu.space)
+        .arena
+        .release(gpu.device.whole_pages(&range));
     Ok(())
 }
 
@@ -107,75 +57,56 @@ pub fn create(bytes: u64, properties: &CUmemAllocationProp) -> Result<Handle> {
         // Programs find out whether fabric handles are permitted by trying to create one.
         Memory::create(GRANULE, properties)?.release();
     }
-    let mut mappings = runtime::lock(&MAPPINGS);
-    let mut state = lock();
-    let context = state.context_on(ordinal)?;
-    let device = state.device(ordinal)?;
-    let pages = device.pages_for(bytes);
-    device.check_room_for(pages)?;
-    device.promised_pages += pages;
-    device
-        .stock_up(context)
-        .inspect_err(|_| device.promised_pages -= pages)?;
-    mappings.created += 1;
-    let handle = OURS + mappings.created;
-    mappings.handles.insert(
-        handle,
-        Promise {
-            properties: *properties,
-            bytes,
-            home: Home::Nowhere,
-            users: 1,
-        },
-    );
-    Ok(handle)
+    let gpu = gpu::get(ordinal)?;
+    let mut space = lock(&gpu.space);
+    supply::check_room_for(&gpu.device, bytes)?;
+    gpu.device.tell([Event::Promised(bytes)]);
+    supply::stock_up(gpu, &mut space)
+        .inspect_err(|_| gpu.device.tell([Event::Unpromised(bytes)]))?;
+    drop(space);
+    Ok(promises::lock().add(*properties, bytes))
 }
 
 pub fn release(handle: Handle) -> Result {
     let _relaxed = RelaxedCapture::begin();
-    runtime::lock(&MAPPINGS).drop_user(handle)
+    drop_user(&mut promises::lock(), handle)
 }
 
 pub fn retain(address: u64) -> Option<Handle> {
-    let mut mappings = runtime::lock(&MAPPINGS);
-    let (_, handle) = mappings
+    let promises = &mut promises::lock();
+    let (_, handle) = promises
         .mapped_in(&(address..address.saturating_add(1)))
         .next()?;
-    mappings.handles.get_mut(&handle)?.users += 1;
+    promises.handles.get_mut(&handle)?.users += 1;
     Some(handle)
 }
 
 pub fn properties(handle: Handle) -> Result<CUmemAllocationProp> {
-    Ok(runtime::lock(&MAPPINGS).promise(handle)?.properties)
+    Ok(promises::lock().promise(handle)?.properties)
 }
 
 /// The driver's handle for one of the program's.
 pub fn make_real(handle: Handle) -> Result<Handle> {
     let _relaxed = RelaxedCapture::begin();
-    runtime::lock(&MAPPINGS)
-        .make_real(handle)
-        .map(|memory| memory.0)
+    relocation::make_real(&mut promises::lock(), handle).map(|memory| memory.0)
 }
 
 pub fn map(range: Range<u64>, offset: usize, handle: Handle, flags: u64) -> Result {
     let _relaxed = RelaxedCapture::begin();
-    let mut mappings = runtime::lock(&MAPPINGS);
+    let promises = &mut promises::lock();
     if owns(range.start) {
-        let is_reserved = mappings
-            .reservations
-            .range(..=range.start)
-            .next_back()
-            .is_some_and(|(_, &end)| range.end <= end);
+        let is_reserved =
+            (TRACKER.reservation_at(range.start, &enter())).is_some_and(|it| range.end <= it.end);
         if !is_reserved
             || !range.start.is_multiple_of(GRANULE)
-            || mappings.mapped_in(&range).next().is_some()
+            || promises.mapped_in(&range).next().is_some()
         {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
     }
-    if !(is_ours(handle) && offset == 0 && flags == 0 && mappings.map_paged(&range, handle)?) {
-        let real = mappings.make_real(handle)?;
-        mappings.clear_for_real(&range)?;
+    if !(is_ours(handle) && offset == 0 && flags == 0 && map_paged(promises, &range, handle)?) {
+        let real = relocation::make_real(promises, handle)?;
+        clear_for_real(promises, &range)?;
         // SAFETY: the program's arguments, with the handle that its own stands for.
         unsafe {
             cuMemMap(
@@ -189,45 +120,26 @@ pub fn map(range: Range<u64>, offset: usize, handle: Handle, flags: u64) -> Resu
         .check()?;
         note_real(&range, real);
     }
-    if let Some(promise) = mappings.handles.get_mut(&handle) {
+    if let Some(promise) = promises.handles.get_mut(&handle) {
         promise.users += 1;
     }
     if is_ours(handle) || owns(range.start) {
-        mappings.mapped.insert(range.start, (range, handle));
+        promises.mapped.insert(range.start, (range, handle));
     }
     Ok(())
 }
 
-/// Records a mapping of real memory.
-pub(super) fn note_real(range: &Range<u64>, real: Memory) {
-    // SAFETY: `output` supplies the only pointer.
-    let properties =
-        output(|properties| unsafe { cuMemGetAllocationPropertiesFromHandle(properties, real.0) });
-    let on_device = properties
-        .ok()
-        .map(|real| real.location)
-        .filter(|location| location.type_ == CU_MEM_LOCATION_TYPE_DEVICE);
-    let charged_to = on_device.map(|location| location.id);
-    // Whether we may read it depends on the access that the program grants.
-    lock().add_foreign(ForeignRange {
-        range: range.clone(),
-        kind: Foreign::Unbounded,
-        context: None,
-        charged_to,
-    });
-}
-
 pub fn unmap(range: Range<u64>, forward: impl FnOnce() -> Result) -> Result {
     let _relaxed = RelaxedCapture::begin();
-    let mut mappings = runtime::lock(&MAPPINGS);
+    let promises = &mut promises::lock();
     let mapped: Vec<_> = if owns(range.start) {
-        mappings.covering(&range)?
+        promises.covering(&range)?
     } else {
-        mappings.mapped_in(&range).collect()
+        promises.mapped_in(&range).collect()
     };
     if !owns(range.start) {
         forward()?;
-        lock().remove_foreign_in(&range);
+        registration::remove_in(&range);
     } else if mapped
         .iter()
         .any(|(part, _)| part.start < range.start || part.end > range.end)
@@ -235,113 +147,74 @@ pub fn unmap(range: Range<u64>, forward: impl FnOnce() -> Result) -> Result {
         return Err(CUDA_ERROR_INVALID_VALUE);
     }
     for (part, handle) in mapped {
-        if let Some(index) = mappings.stranded.iter().position(|(it, _)| *it == part) {
-            mappings.stranded.remove(index);
-        } else if owns(part.start) && !mappings.is_paged(handle) {
+        if let Some(index) = promises.stranded.iter().position(|(it, _)| *it == part) {
+            promises.stranded.remove(index);
+        } else if owns(part.start) && !promises.is_paged(handle) {
             memory::unmap(part.start, part.end - part.start)?;
-            lock().remove_foreign_in(&part);
+            registration::remove_in(&part);
         }
-        mappings.mapped.remove(&part.start);
+        promises.mapped.remove(&part.start);
         if is_ours(handle) {
-            mappings.drop_user(handle)?;
+            drop_user(promises, handle)?;
         }
     }
     Ok(())
 }
 
 pub fn set_access(range: Range<u64>, access: &[CUmemAccessDesc]) -> Result {
-    let mappings = runtime::lock(&MAPPINGS);
+    let promises = promises::lock();
     let owner = ordinal_at(range.start)
         .filter(|_| !access.is_empty())
         .ok_or(CUDA_ERROR_INVALID_VALUE)?;
-    mappings
+    promises
         .covering(&range)?
         .into_iter()
-        .try_for_each(|(part, handle)| match mappings.is_paged(handle) {
-            true => super::open_to_devices(owner, driver::devices_granted(access)),
+        .try_for_each(|(part, handle)| match promises.is_paged(handle) {
+            true => serving::open_to_devices(owner, driver::devices_granted(access)),
             false => memory::grant(part.start, part.end - part.start, access),
         })
 }
 
-impl Mappings {
-    pub fn promise(&mut self, handle: Handle) -> Result<&mut Promise> {
-        self.handles
-            .get_mut(&handle)
-            .ok_or(CUDA_ERROR_INVALID_VALUE)
+/// False if this mapping needs real memory.
+fn map_paged(promises: &mut Promises, range: &Range<u64>, handle: Handle) -> Result<bool> {
+    let &mut Promise {
+        properties,
+        bytes,
+        home,
+        ..
+    } = promises.promise(handle)?;
+    let is_whole =
+        bytes == range.end - range.start && ordinal_at(range.start) == Some(properties.location.id);
+    if !is_whole || home != Home::Nowhere {
+        return Ok(is_whole && home == Home::Paged(range.start));
     }
+    evict_unmapped(promises, range)?;
+    let gpu = gpu::at(range.start)?;
+    if !foreign::overlapping(&gpu.device.whole_pages(range)).is_empty() {
+        return Ok(false);
+    }
+    let space = &mut lock(&gpu.space);
+    gpu.device.tell([Event::Unpromised(bytes)]);
+    supply::occupy(gpu, space, range, bytes)
+        .inspect_err(|_| gpu.device.tell([Event::Promised(bytes)]))?;
+    allocations::add(Owner::Handle(handle), range.clone());
+    promises.promise(handle)?.home = Home::Paged(range.start);
+    Ok(true)
+}
 
-    fn is_paged(&self, handle: Handle) -> bool {
-        self.handles
-            .get(&handle)
-            .is_some_and(|promise| matches!(promise.home, Home::Paged(_)))
+fn drop_user(promises: &mut Promises, handle: Handle) -> Result {
+    let promise = promises.promise(handle)?;
+    promise.users -= 1;
+    if promise.users > 0 {
+        return Ok(());
     }
-
-    fn mapped_in(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, Handle)> {
-        disjoint::overlapping(&self.mapped, range, |(part, _)| part.end).map(|(_, it)| it.clone())
+    let gpu = gpu::get(promise.properties.location.id)?;
+    match promise.home {
+        Home::Real(memory) => memory.release(),
+        Home::Nowhere => gpu.device.tell([Event::Unpromised(promise.bytes)]),
+        Home::Paged(start) => relocation::unpage(start)?,
     }
-
-    /// The mappings in a range that the driver would require to be fully mapped.
-    fn covering(&self, range: &Range<u64>) -> Result<Vec<(Range<u64>, Handle)>> {
-        let mapped: Vec<_> = self.mapped_in(range).collect();
-        let covered: u64 = mapped
-            .iter()
-            .map(|(part, _)| part.end.min(range.end) - part.start.max(range.start))
-            .sum();
-        (covered > 0 && covered == range.end - range.start)
-            .then_some(mapped)
-            .ok_or(CUDA_ERROR_INVALID_VALUE)
-    }
-
-    /// False if this mapping needs real memory.
-    fn map_paged(&mut self, range: &Range<u64>, handle: Handle) -> Result<bool> {
-        let &mut Promise {
-            properties,
-            bytes,
-            home,
-            ..
-        } = self.promise(handle)?;
-        let is_whole = bytes == range.end - range.start
-            && ordinal_at(range.start) == Some(properties.location.id);
-        if !is_whole || home != Home::Nowhere {
-            return Ok(is_whole && home == Home::Paged(range.start));
-        }
-        self.evict_unmapped(range)?;
-        let mut state = lock();
-        let device = state.device_at(range.start)?;
-        let (promised, pages) = (device.pages_for(bytes), device.whole_pages(range));
-        if state.foreign.overlapping(&pages).next().is_some() {
-            return Ok(false);
-        }
-        state.device_at(range.start)?.promised_pages -= promised;
-        if let Err(error) = state.occupy(range) {
-            state.device_at(range.start)?.promised_pages += promised;
-            return Err(error);
-        }
-        state.add_allocation(range.clone(), bytes, Owner::Handle(handle));
-        self.promise(handle)?.home = Home::Paged(range.start);
-        Ok(true)
-    }
-
-    fn drop_user(&mut self, handle: Handle) -> Result {
-        let promise = self.promise(handle)?;
-        promise.users -= 1;
-        if promise.users > 0 {
-            return Ok(());
-        }
-        let mut state = lock();
-        match promise.home {
-            Home::Real(memory) => memory.release(),
-            Home::Nowhere => {
-                let device = state.device(promise.properties.location.id)?;
-                device.promised_pages -= device.pages_for(promise.bytes);
-            }
-            Home::Paged(start) => state
-                .remove_allocation(start)
-                .into_iter()
-                .for_each(|gone| state.vacate(&gone.placed)),
-        }
-        state.transitions.tidy_soon();
-        self.handles.remove(&handle);
-        Ok(())
-    }
+    tidying::tidy_soon(gpu);
+    promises.handles.remove(&handle);
+    Ok(())
 }

@@ -1,49 +1,72 @@
-//! The paged engine. The program's allocations are ranges of reserved addresses, and the engine maps
-//! device memory under the pages that queued work needs.
+//! The paged engine's executor. The program's allocations are ranges of reserved addresses, and each
+//! GPU's [`ulms_core::engine::Engine`] says what to map under them.
 //!
-//! One lock guards all of its [`state`]. A launching thread finds the blocks that its work can
-//! [`reach`], waits until they are in place ([`operation`]), and leaves a [`fences`] entry behind.
-//! The [`worker`] thread retires fences and carries out the [`moves`] that the core's pager orders.
-//! While the job fits, none of that runs ([`mode`]).
+//! A launching thread finds the blocks that its work can [`reach`], and starts a [`flight`]: it
+//! latches their pages or else does some [`waiting`], makes its call, and leaves a fence in its lane.
+//! The GPU's [`worker`] tells the engine what has happened, and its [`executor`] carries out the
+//! commands. While the job fits, none of that runs ([`mode`]).
 //!
-//! Locks are taken in this order: [`mappings`], the worker, the state.
+//! Locks are taken in this order: the [`promises`], a GPU's [`space`], the [`mode`]'s, a GPU's
+//! executor, a lane, and a GPU's engine ([`device`]). Those of several GPUs go by their ordinals.
 
+mod addresses;
 mod allocations;
 mod anchors;
 mod clues;
 mod contexts;
 mod device;
+mod executor;
 mod faults;
-mod fences;
+mod flight;
 mod foreign;
-mod hidden;
+mod gpu;
 pub mod ipc;
+mod lanes;
+mod link;
 pub mod mappings;
 mod memory;
 mod mode;
-mod moves;
+mod operands;
 mod operation;
 mod packing;
+mod patience;
 mod pools;
+mod promises;
 mod reach;
+mod reading;
+mod registration;
 mod relocation;
 mod scanner;
-mod state;
+mod search;
+mod serving;
+mod space;
+mod start;
+mod supply;
+mod tables;
+mod tidying;
 mod tiers;
-mod traffic;
+mod unpaged;
+mod usage;
+mod waiting;
 mod worker;
+mod writes;
 
+pub use addresses::owns;
 pub use allocations::{Description, allocate, describe, free, free_bytes, is_vacant};
-pub use anchors::{Anchor, anchor, anchor_for_graph, hold_for_graph, unanchor};
-pub use contexts::{around_end_of, is_open_to, open_to_context, open_to_devices, serves};
-pub use device::owns;
+pub use anchors::{anchor, anchor_for_graph, hold_for_graph, unanchor};
 pub use faults::explain;
-pub use fences::{before_capture, before_stream_ends};
-pub use foreign::{Foreign, add_foreign, allocate_unpaged, remove_foreign, with_room};
-pub use hidden::expect_late_host_writes;
-pub use mode::{block_created, block_dropped, has_paged, trim};
+pub use foreign::Foreign;
+pub use mode::has_paged;
 pub use operation::{run, while_mapped};
-pub use pools::{
-    Pool, allocate_in_order, forget_pool, free_in_order, pool_usage, reset_pool_peak,
-    set_pool_caching,
+pub use pools::{allocate_in_order, free_in_order};
+pub use registration::{add_foreign, remove_foreign};
+pub use search::expect_late_host_writes;
+pub use serving::{
+    around_end_of, before_capture, before_stream_ends, is_open_to, open_to_context,
+    open_to_devices, serves,
 };
+pub use space::Anchor;
+pub use supply::{block_created, block_dropped};
+pub use tidying::trim;
+pub use unpaged::{allocate_unpaged, with_room};
+pub use usage::{Pool, forget_pool, pool_usage, reset_pool_peak, set_pool_caching};

@@ -18,9 +18,8 @@ const THREADS: u32 = 256;
 const MOST_BLOCKS: u64 = 4096;
 
 /// Handles that last as long as their context.
-#[derive(Clone, Copy)]
 pub struct Scanner {
-    pub context: Context,
+    context: Context,
     stream: Stream,
     function: Function,
     /// Pinned host memory: the marks, and then room for the chunks being read.

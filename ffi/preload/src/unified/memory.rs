@@ -16,7 +16,7 @@ pub fn allocate(context: Context, bytes: usize) -> Result<u64> {
     // SAFETY: `output` supplies the only pointer.
     let managed = |start| unsafe { cuMemAllocManaged(start, bytes, CU_MEM_ATTACH_GLOBAL.0) };
     let range = span(context.within(|| output(managed))?, bytes);
-    blocks::track(range.clone());
+    blocks::track(ulms_core::tracker::Owner::Unknown, range.clone());
     statistics::count_allocation(&range);
     let (start, mut state) = (range.start, lock());
     state.device(ordinal).prefetcher.allocate(range.clone());

@@ -1,262 +1,147 @@
-//! Packing pages on their way out and unpacking them on their way in, so that fewer bytes cross the
-//! link. While that pays, the pager lends some of its frames as staging [`buffer`]s. Each move then
-//! follows a [`route`] of kernels and copies.
+//! The packing kernels: a staging buffer runs one at a time.
 
-mod buffer;
-mod copies;
-mod route;
-
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::packing::{self, Payoff, Pressure, Verdicts};
-use ulms_core::paging::{LEAST_SPARE_SLOTS, Move, MoveKind};
-use ulms_core::tuning::TUNING;
-use ulms_settings::Packing;
+use rustix::rand::{GetRandomFlags, getrandom};
+use ulms_core::engine::{Report, Run};
+use ulms_core::packing::{format::BLOCK_BYTES, most_packed_bytes};
 
-use self::buffer::Buffer;
-pub use self::buffer::Kernel;
-pub use self::route::{Contents, Route, Step};
-use super::device::Device;
-use super::memory;
-use super::state::State;
-use super::tiers::Frame;
-use crate::driver::{self, Context};
-use crate::runtime::settings;
+use crate::driver::{Context, Event, Function, Result, Stream, output};
 
-/// How often to count packed slots once no more are being made.
-const SURVEY_INTERVAL: Duration = Duration::from_millis(50);
+const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
+/// The kernels have these two built in.
+const WARPS: u32 = 4;
+const COUNTER_BYTES: usize = 48;
+/// Enough for the fingerprint of a 16 MiB page, and no more than a sixteenth of a 2 MiB one.
+const KEY_BYTES: usize = 80 << 10;
+const TAIL_BYTES: usize = COUNTER_BYTES + KEY_BYTES;
 
-/// A buffer with a frame mapped under it.
-type Staging = (Buffer, Frame);
+/// One for the whole process, since fingerprints outlive contexts.
+static KEY: LazyLock<Option<Vec<u8>>> = LazyLock::new(|| {
+    let mut key = vec![0; KEY_BYTES];
+    // A read this short is never cut off.
+    let mut reads = key.chunks_mut(256);
+    reads
+        .try_for_each(|part| getrandom(part, GetRandomFlags::empty()).map(drop))
+        .ok()?;
+    Some(key)
+});
 
-#[derive(Default)]
-pub struct Packer {
-    /// Where the kernels were loaded, or failed to load.
-    context: Option<Context>,
-    addresses: Vec<u64>,
-    unbacked: Vec<Buffer>,
-    idle: Vec<Staging>,
-    /// Their kernels found no room on the GPU, and are still queued.
-    withdrawn: Vec<Staging>,
-    /// Frames under buffers, those that moves have included.
-    borrowed: usize,
-    /// Frames that the pager does without, or is freeing.
-    claimed: usize,
-    /// Orders that wait for a buffer.
-    postponed: VecDeque<Move>,
-    pressure: Pressure,
-    payoff: Payoff,
-    /// The buffers that are of use, which once packing has stopped is one for each packed slot; and
-    /// when that was decided.
-    useful: Option<(usize, Instant)>,
-    verdicts: Verdicts,
-    /// Copies that seemed worth keeping and were not, so that any slots added for them can go.
-    surplus_slots: usize,
+/// Shared with a kernel. Withdrawal needs each side's write to precede its read, hence SeqCst.
+#[repr(C, align(64))]
+struct Mailbox {
+    withdrawn: AtomicU32,
+    entered: AtomicU32,
+    done: AtomicU32,
+    packed_bytes: AtomicU32,
+    fingerprint: [AtomicU64; 4],
 }
 
-impl Packer {
-    fn is_packing(&self) -> bool {
-        settings().packing == Packing::Always
-            || (self.pressure.is_high() && !self.payoff.is_resting())
-    }
-
-    /// Whether a kernel can be expected to run.
-    fn is_working(&self) -> bool {
-        self.borrowed > 0 && self.withdrawn.is_empty()
-    }
+/// Handles that last as long as their context. The engine lends the memory.
+#[derive(Clone, Copy)]
+pub struct Buffer {
+    pub context: Context,
+    pub event: Event,
+    stream: Stream,
+    functions: [Function; 2],
+    /// Both are in pinned host memory.
+    mailbox: u64,
+    tail: u64,
 }
 
-impl Device {
-    /// The frames that the pager may use, and how many copies it should keep in flight each way.
-    pub fn share_for_pager(&self) -> (usize, usize) {
-        packing::share_for_pager(self.usable_frames(), self.packer.claimed)
-    }
-
-    /// The staging buffers to have while packing. As many more pages then need slots.
-    pub fn most_buffers(&self) -> usize {
-        let frames = self.usable_frames();
-        match settings().packing {
-            Packing::Auto => packing::buffers_for(frames),
-            Packing::Always => packing::buffers_for(frames).max(usize::from(frames > 2)),
-            Packing::Never => 0,
-        }
-    }
-
-    /// Staging never takes memory that the program's pages need.
-    fn buffers_wanted(&mut self) -> usize {
-        let (frames, pages) = (self.usable_frames(), self.needed_pages());
-        let room = frames.checked_sub(pages).unwrap_or_else(|| {
-            (frames + self.tiers.host.slots()).saturating_sub(pages + LEAST_SPARE_SLOTS)
-        });
-        let most = self.most_buffers();
-        let packer = &mut self.packer;
-        if packer.is_packing() {
-            packer.useful = Some((most, Instant::now()));
-        } else if packer
-            .useful
-            .is_some_and(|(_, at)| at.elapsed() > SURVEY_INTERVAL)
-        {
-            let slots = self
-                .backing
-                .values()
-                .filter_map(|backing| backing.slot.as_ref());
-            // The slots of moves under way are not in sight.
-            let packed = slots.filter(|slot| slot.contents.is_packed()).count() + packer.borrowed
-                - packer.idle.len();
-            packer.useful = (packed > 0).then(|| (packed, Instant::now()));
-        }
-        let worthwhile = packer.useful.map_or(0, |(buffers, _)| buffers.min(most));
-        worthwhile
-            .min(room)
-            .min(packer.borrowed + packer.unbacked.len())
-    }
-
-    /// Borrows or returns frames, as far as can be done now.
-    pub fn balance_staging(&mut self) {
-        self.shed_surplus_slots();
-        let wanted = self.buffers_wanted();
-        let packer = &mut self.packer;
-        let has_left = |(buffer, _): &mut Staging| {
-            buffer.context.within(|| buffer.event.has_passed()) == Ok(true)
-        };
-        packer
-            .idle
-            .extend(packer.withdrawn.extract_if(.., has_left));
-        self.return_staging(wanted);
-        let (packer, free) = (&mut self.packer, &mut self.tiers.card.free);
-        while packer.borrowed < wanted.min(packer.claimed)
-            && let Some(frame) = free.last()
-            && let Some(mut buffer) = packer.unbacked.pop_if(|buffer| {
-                let access = buffer.context.device().map(driver::access_for);
-                access
-                    .and_then(|access| {
-                        frame
-                            .memory()
-                            .map_for(buffer.address, self.page_bytes, &[access])
-                    })
-                    .is_ok()
-            })
-            && let Some(frame) = free.pop()
-        {
-            buffer.has_tail = false;
-            packer.idle.push((buffer, frame));
-            packer.borrowed += 1;
-        }
-        self.claim_for_staging(wanted);
-    }
-
-    /// Returns idle frames until `most` are borrowed. True if no more than that are.
-    pub fn return_staging(&mut self, most: usize) -> bool {
-        let packer = &mut self.packer;
-        let is_unmapped =
-            |(buffer, _): &mut Staging| memory::unmap(buffer.address, self.page_bytes).is_ok();
-        while packer.borrowed > most
-            && let Some((buffer, frame)) = packer.idle.pop_if(is_unmapped)
-        {
-            self.tiers.card.free.push(frame);
-            packer.unbacked.push(buffer);
-            packer.borrowed -= 1;
-        }
-        packer.borrowed <= most
-    }
-
-    fn claim_for_staging(&mut self, wanted: usize) {
-        let claimed = wanted.max(self.packer.borrowed);
-        if std::mem::replace(&mut self.packer.claimed, claimed) != claimed {
-            self.announce_capacity();
-        }
-    }
-
-    /// The pager's next order that can start now, and its route.
-    pub fn next_order(&mut self) -> Option<(Move, Route)> {
-        let is_blocked = self.packer.is_working() && self.packer.idle.is_empty();
-        if !is_blocked && let Some(order) = self.packer.postponed.pop_front() {
-            return Some(self.staged(order));
-        }
-        loop {
-            let order = self.pager.as_mut()?.next_move()?;
-            if !self.wants_staging(order) {
-                return Some((order, self.route(order, None)));
-            } else if !is_blocked {
-                return Some(self.staged(order));
-            }
-            self.packer.postponed.push_back(order);
-        }
-    }
-
-    fn wants_staging(&self, order: Move) -> bool {
-        let is_packing = self.packer.is_working() && self.packer.is_packing();
-        match order.kind {
-            MoveKind::Evict => is_packing,
-            MoveKind::Fetch if is_packing && self.lacks_fingerprint(order) => true,
-            _ => self.must_unpack(order),
-        }
-    }
-
-    fn staged(&mut self, order: Move) -> (Move, Route) {
-        let is_working = self.packer.is_working();
-        let staging = self.packer.idle.pop_if(|_| is_working);
-        (order, self.route(order, staging))
-    }
-}
-
-impl State {
-    /// Call while the GPU is idle. Without the kernels, pages simply move as they are.
-    pub fn load_packers(&mut self) {
-        for &(context, ordinal) in &self.contexts {
-            let Some(device) = self.devices.get_mut(&ordinal) else {
-                continue;
+impl Buffer {
+    /// Loading code may wait for the GPU, so it should be idle.
+    pub fn load(context: Context, count: usize) -> Result<Vec<Self>> {
+        let key = KEY.as_ref().ok_or(CUDA_ERROR_OPERATING_SYSTEM)?;
+        let mailbox_bytes = count * size_of::<Mailbox>();
+        context.within(|| {
+            // SAFETY: the text ends in NUL, and `output` supplies the other pointer.
+            let module = output(|module| unsafe { cuModuleLoadData(module, PTX.as_ptr().cast()) })?;
+            let functions = [
+                Function::in_module(module, c"ulms_pack")?,
+                Function::in_module(module, c"ulms_unpack")?,
+            ];
+            let bytes = mailbox_bytes + TAIL_BYTES;
+            // SAFETY: `output` supplies the only pointer.
+            let host =
+                output(|host| unsafe { cuMemHostAlloc(host, bytes, CU_MEMHOSTALLOC_DEVICEMAP) })?;
+            // SAFETY: the memory is new, and that long.
+            let image = unsafe { std::slice::from_raw_parts_mut(host.cast::<u8>(), bytes) };
+            let (zeros, keyed) = image.split_at_mut(bytes - KEY_BYTES);
+            zeros.fill(0);
+            keyed.copy_from_slice(key);
+            let mailboxes = (host as u64..).step_by(size_of::<Mailbox>());
+            let buffer = |mailbox| {
+                Ok(Self {
+                    context,
+                    event: context.new_event(CU_EVENT_DISABLE_TIMING)?,
+                    stream: context.new_urgent_stream()?,
+                    functions,
+                    mailbox,
+                    tail: host as u64 + mailbox_bytes as u64,
+                })
             };
-            let is_wanted = device.most_buffers() > 0;
-            let packer = &mut device.packer;
-            if !is_wanted || packer.context.is_some() {
-                continue;
-            }
-            packer.context = Some(context);
-            if packer.addresses.is_empty() {
-                packer.addresses = device.tiers.reserve_aliases(TUNING.most_buffers);
-            }
-            match Buffer::load(context, &packer.addresses, device.page_bytes) {
-                Ok(buffers) => packer.unbacked = buffers,
-                Err(CUresult(code)) => {
-                    log!(Info, "GPU {ordinal} cannot pack pages (CUDA error {code})")
-                }
-            }
-        }
+            mailboxes.take(count).map(buffer).collect()
+        })
     }
 
-    /// The context has ended, with all of its kernels. No move may be under way.
-    pub fn forget_packers(&mut self, context: Context) {
-        for device in self.devices.values_mut() {
-            // There may be no context left in which to carry these out.
-            for order in device.packer.postponed.drain(..) {
-                device
-                    .pager
-                    .iter_mut()
-                    .for_each(|pager| pager.finish_move(order.page, false));
-            }
-            if device
-                .packer
-                .context
-                .take_if(|own| *own == context)
-                .is_some()
-            {
-                device.packer.idle.append(&mut device.packer.withdrawn);
-                device.return_staging(0);
-                device.packer.idle.clear();
-                device.packer.unbacked.clear();
-                device.packer.borrowed = 0;
-                device.claim_for_staging(0);
-            }
-        }
+    fn mailbox(&self) -> &Mailbox {
+        // SAFETY: it was zeroed, is aligned, and lasts as long as the context.
+        unsafe { &*(self.mailbox as *const Mailbox) }
     }
 
-    /// Time has passed, during which the GPU had nothing to do but wait for copies, or had.
-    pub fn feel_pressure(&mut self, time: Duration, was_starved: bool) {
-        for device in self.devices.values_mut() {
-            device.packer.pressure.pass(time, was_starved);
+    /// Queues the packing of a page into the buffer, or its unpacking from there, and then the event.
+    /// Nothing is left running after a failure.
+    ///
+    /// # Safety
+    /// The staging frame stays mapped and otherwise unused until the event has passed, and the plain
+    /// extent until then or until the kernel is withdrawn.
+    pub unsafe fn launch(&self, run: &Run) -> Result {
+        let Run {
+            kernel,
+            staging,
+            plain,
+            data,
+            ..
+        } = *run;
+        let blocks = (plain.bytes / BLOCK_BYTES as u64) as u32 / WARPS;
+        let arguments = [plain.start, staging.frame.start, data.0, self.mailbox];
+        // The frame ends with the counters and the key.
+        let tail = staging.frame.start + most_packed_bytes(plain.bytes);
+        let mailbox = self.mailbox();
+        for flag in [&mailbox.withdrawn, &mailbox.entered, &mailbox.done] {
+            flag.store(0, SeqCst);
         }
+        let (context, stream) = (self.context, self.stream);
+        let queued = context.within(|| {
+            if staging.is_fresh {
+                // SAFETY: the caller's, and the source never changes.
+                unsafe { stream.copy(tail, self.tail, TAIL_BYTES as u64) }?;
+            }
+            // SAFETY: the arguments match both kernels, and the rest is the caller's.
+            unsafe {
+                self.functions[kernel as usize].launch(blocks, 32 * WARPS, arguments, stream)
+            }?;
+            self.event.record(stream)
+        });
+        queued.inspect_err(|_| context.wait_out(stream))
+    }
+
+    /// True if the kernel will never touch its page. Otherwise it has found room on the GPU, and
+    /// will end with no help from the host.
+    pub fn withdraw(&self) -> bool {
+        self.mailbox().withdrawn.store(1, SeqCst);
+        self.mailbox().entered.load(SeqCst) == 0
+    }
+
+    /// `None` unless the kernel did its work.
+    pub fn report(&self) -> Option<Report> {
+        let mailbox = self.mailbox();
+        (mailbox.done.load(SeqCst) != 0).then(|| Report {
+            packed_bytes: mailbox.packed_bytes.load(SeqCst).into(),
+            fingerprint: mailbox.fingerprint.each_ref().map(|word| word.load(SeqCst)),
+        })
     }
 }

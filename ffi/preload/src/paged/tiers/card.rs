@@ -3,50 +3,30 @@
 use std::sync::Arc;
 
 use cuda_sys_shim::cuda::*;
+use ulms_core::paging::Tier;
 
-use super::extent::{Aliases, Extent, Tier};
+use super::source::{Aliases, Owned, Source};
 use crate::driver::{self, Result, device_attribute};
 use crate::statistics::counters;
 
-/// A page of device memory. A job that fits never maps its alias.
-pub type Frame = Extent;
-
-pub struct Card {
-    tier: Arc<Tier>,
-    page_bytes: u64,
-    pub free: Vec<Frame>,
-}
-
-impl Card {
-    pub fn new(device: CUdevice, page_bytes: u64, aliases: Aliases) -> Result<Self> {
-        let sharing = CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+pub fn source(device: CUdevice, aliases: Aliases) -> Result<Arc<Source>> {
+    let sharing = CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+    let source = Source {
+        device,
+        tier: Tier::Card,
+        location: driver::access_for(device).location,
         // Any allocation may later be sent to another process.
-        let handle_types = match device_attribute(device, sharing) {
+        handle_types: match device_attribute(device, sharing) {
             Ok(1) => CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
             _ => CU_MEM_HANDLE_TYPE_NONE,
-        };
-        let kind = (driver::access_for(device).location, handle_types);
-        let statistics = [&counters().device_bytes, &counters().peak_device_bytes];
-        Ok(Self {
-            tier: Tier::new(device, kind, aliases, statistics)?,
-            page_bytes,
-            free: Vec::new(),
-        })
-    }
+        },
+        aliases,
+        statistics: [&counters().device_bytes, &counters().peak_device_bytes],
+    };
+    source.check()
+}
 
-    /// Free or in use.
-    pub fn frames(&self) -> usize {
-        (self.tier.bytes() / self.page_bytes) as usize
-    }
-
-    /// Adds as many of `count` frames as the driver gives.
-    pub fn add(&mut self, count: usize) {
-        let frames = (0..count).map_while(|_| self.tier.create(self.page_bytes).ok());
-        self.free.extend(frames);
-    }
-
-    /// Gives free frames back to the driver until there are `most` in all.
-    pub fn shed(&mut self, most: usize) {
-        while self.frames() > most && (self.free.pop_if(|it| it.unmap_alias().is_ok())).is_some() {}
-    }
+/// As many of `count` frames as the driver gives. A job that fits never maps their aliases.
+pub fn create(source: &Arc<Source>, count: usize, page_bytes: u64) -> Vec<Owned> {
+    Vec::from_iter((0..count).map_while(|_| source.create(page_bytes, u64::MAX).ok()))
 }

@@ -1,45 +1,84 @@
-//! The physical memory of one device, with a file for each tier.
+//! The physical memory behind one device's extents, with a file for each tier.
 
 mod card;
-mod extent;
 mod host;
+mod source;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use cuda_sys_shim::cuda::CUdevice;
+use cuda_sys_shim::cuda::*;
+use rustc_hash::FxHashMap;
 use ulms_core::arena::Arena;
+use ulms_core::paging::{Extent, Tier};
 
-use self::card::Card;
-pub use self::card::Frame;
-use self::extent::Aliases;
-use self::host::Host;
-pub use self::host::Slot;
-use crate::driver::Result;
+pub use self::host::{HOST_LIMIT, host_room};
+use self::source::{Owned, Source};
+use super::memory::Memory;
+use super::patience;
+use crate::driver::{Context, Result};
 use crate::runtime::lock;
 
 pub struct Tiers {
-    pub card: Card,
-    pub host: Host,
-    aliases: Aliases,
+    card: Arc<Source>,
+    host: Arc<Source>,
     page_bytes: u64,
+    owned: Mutex<FxHashMap<Extent, Owned>>,
 }
 
 impl Tiers {
     pub fn new(device: CUdevice, page_bytes: u64, aliases: Range<u64>) -> Result<Self> {
         let aliases = Arc::new(Mutex::new(Arena::new(aliases, page_bytes)));
         Ok(Self {
-            card: Card::new(device, page_bytes, aliases.clone())?,
-            host: Host::new(device, page_bytes, aliases.clone())?,
-            aliases,
+            card: card::source(device, aliases.clone())?,
+            host: host::source(device, aliases)?,
             page_bytes,
+            owned: Mutex::default(),
         })
     }
 
-    /// Addresses for `count` pages of our own, or none.
-    pub fn reserve_aliases(&self, count: usize) -> Vec<u64> {
-        let mut arena = lock(&self.aliases);
-        let aliases = arena.reserve(count as u64 * self.page_bytes, self.page_bytes);
-        arena.pages_of(&aliases.unwrap_or_default()).collect()
+    /// Extents of one page each, as many as can be had within `bytes`.
+    pub fn create(&self, tier: Tier, bytes: u64, context: Context) -> Vec<Extent> {
+        let count = (bytes / self.page_bytes) as usize;
+        let created = match tier {
+            _ if count == 0 => return Vec::new(),
+            Tier::Card => card::create(&self.card, count, self.page_bytes),
+            Tier::Host => host::create(&self.host, count, self.page_bytes, context),
+        };
+        let extents = Vec::from_iter(created.iter().map(|it| it.extent));
+        lock(&self.owned).extend(created.into_iter().map(|it| (it.extent, it)));
+        extents
+    }
+
+    /// After a failure the extent is still there.
+    pub fn release(&self, extent: Extent) -> Result {
+        self.with(extent, Owned::unmap_alias)?;
+        let owned = lock(&self.owned).remove(&extent);
+        drop(owned);
+        Ok(())
+    }
+
+    pub fn memory(&self, extent: Extent) -> Result<Memory> {
+        self.with(extent, |owned| Ok(owned.memory))
+    }
+
+    /// The address at which the GPU can use an extent, whatever page it holds.
+    pub fn alias(&self, extent: Extent) -> Result<u64> {
+        self.with(extent, Owned::map_alias).map(|()| extent.start)
+    }
+
+    /// Best done while the link is idle, since each mapping waits for it. A move makes up for a failure.
+    pub fn map_aliases(&self) {
+        let _ = lock(&self.owned)
+            .values_mut()
+            .try_for_each(Owned::map_alias);
+    }
+
+    pub fn comes_free(&self) -> bool {
+        patience::comes_free(&self.owned)
+    }
+
+    fn with<T>(&self, extent: Extent, body: impl FnOnce(&mut Owned) -> Result<T>) -> Result<T> {
+        body((lock(&self.owned).get_mut(&extent)).ok_or(CUDA_ERROR_INVALID_VALUE)?)
     }
 }

@@ -1,0 +1,358 @@
+//! What the engine makes of events. Its commands are chosen in `orders`.
+
+use alloc::collections::{BTreeSet, VecDeque};
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::demand::Demand;
+use super::lanes::Lanes;
+use super::latches::Latches;
+use super::messages::Event;
+use super::packer::Packing;
+use super::traffic::Traffic;
+use crate::epoch::Guard;
+use crate::paging::{Location, Move, Operation, Pager, Ticket, Tier, pages_of, slots_for};
+use crate::tuning::TUNING;
+
+/// How much an engine knows of the GPU's work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Nothing, so every live page keeps a frame.
+    Fitting,
+    /// What was queued since paging began, so the pages from before stay put.
+    Starting,
+    /// All of it.
+    Paging,
+}
+
+/// See the [module](super).
+pub struct Engine {
+    pub(super) demand: Demand,
+    pub(super) pager: Pager,
+    pub(super) traffic: Traffic,
+    pub(super) latches: Arc<Latches>,
+    pub(super) phase: Phase,
+    lanes: Lanes,
+    /// Submitted, and not yet admitted.
+    pub(super) waiting: Vec<Ticket>,
+    /// Orders that wait for a staging buffer, or for a slot that is being pinned.
+    pub(super) postponed: VecDeque<Move>,
+    /// While fitting: live pages that have yet to be given a frame.
+    pub(super) unbacked: BTreeSet<u64>,
+    /// While starting: the pages from before, each with an anchor.
+    pub(super) earlier: BTreeSet<u64>,
+    pub(super) is_tidying: bool,
+    /// Commands that change the stock, and have yet to be answered.
+    pub(super) stock_changes: usize,
+    /// The host has been asked for slots to keep copies in, and has added none since.
+    pub(super) has_asked_for_slots: bool,
+    /// The pager's frames, slots and staging buffers, as it was last told them.
+    capacity: Option<(usize, usize, usize)>,
+    pub(super) quiet_operations: u64,
+    /// Whether to propose the end of paging, and if so whether gaps are allowed.
+    pub(super) ending: Option<bool>,
+    times_begun: u32,
+}
+
+impl Engine {
+    /// An engine with no pages and no stock, for a job that fits. `page_bytes` is a power of two,
+    /// at least 64.
+    pub fn new(budget: u64, page_bytes: u64, packing: Packing) -> Self {
+        Self {
+            demand: Demand::new(budget, page_bytes),
+            pager: Pager::new(page_bytes),
+            traffic: Traffic::new(page_bytes, packing),
+            latches: Arc::new(Latches::new(page_bytes)),
+            phase: Phase::Fitting,
+            lanes: Lanes::default(),
+            waiting: Vec::new(),
+            postponed: VecDeque::new(),
+            unbacked: BTreeSet::new(),
+            earlier: BTreeSet::new(),
+            is_tidying: false,
+            stock_changes: 0,
+            has_asked_for_slots: false,
+            capacity: None,
+            quiet_operations: 0,
+            ending: None,
+            times_begun: 0,
+        }
+    }
+
+    /// For launching threads, which use them without the engine.
+    pub fn latches(&self) -> Arc<Latches> {
+        self.latches.clone()
+    }
+
+    /// Announces an operation that has not latched its pages. Once it is admitted it must be
+    /// [`Event::Queued`], or in any case be [`Event::Cancelled`]. There is no ticket while fitting.
+    pub fn submit(&mut self, operation: Operation<'_>) -> Option<Ticket> {
+        let (ticket, is_ready) = self.open_ticket(operation)?;
+        self.waiting.extend((!is_ready).then_some(ticket));
+        Some(ticket)
+    }
+
+    /// Whether a submitted operation has yet to be admitted.
+    pub fn is_waiting(&self, ticket: Ticket) -> bool {
+        self.waiting.contains(&ticket)
+    }
+
+    fn open_ticket(&mut self, operation: Operation<'_>) -> Option<(Ticket, bool)> {
+        if self.phase == Phase::Fitting {
+            return None;
+        }
+        self.quiet_operations += 1;
+        let quiet = self.quiet_operations;
+        if quiet.is_multiple_of(TUNING.quiet_when_fitting) {
+            let long = TUNING.quiet_with_gaps << (2 * (self.times_begun - 1)).min(8);
+            let allows_gaps = quiet.is_multiple_of(long) || self.ending == Some(true);
+            self.ending = (allows_gaps || self.does_everything_fit()).then_some(allows_gaps);
+        }
+        let ticket = self.pager.submit(operation);
+        Some((ticket, self.pager.is_ready(ticket)))
+    }
+
+    /// Takes note of an event. Ask for commands afterwards.
+    ///
+    /// The events that launching threads have sent so far come before the answer to a command:
+    /// a block that was created before its page was unmapped may have been written.
+    pub fn apply(&mut self, event: Event<'_>, guard: &Guard) {
+        let is_fitting = self.phase == Phase::Fitting;
+        match event {
+            Event::Created(range) if is_fitting => self.want_frames(&range),
+            Event::Created(range) => self.pager.block_created(range),
+            Event::Dropped(_) | Event::Freed(_) if is_fitting => {}
+            Event::Dropped(range) => {
+                // Its pages will not come back as they left.
+                for page in self.pages_of(&range) {
+                    self.traffic.stock.slots.forget(page);
+                    self.traffic.packer.verdicts.note_drop(page);
+                }
+                self.pager.block_dropped(range);
+            }
+            Event::Freed(range) => self.pager.block_freed(range),
+            Event::Anchored(range) => self.pager.anchor(range),
+            Event::Unanchored(range) => self.pager.unanchor(range),
+
+            Event::Started(operation, position) => {
+                if let Some((ticket, is_ready)) = self.open_ticket(operation) {
+                    debug_assert!(is_ready, "latched pages are resident");
+                    self.lanes.add(ticket, position);
+                }
+                self.latches.release(operation.touches, guard);
+            }
+            Event::Queued(ticket, position) => self.lanes.add(ticket, position),
+            Event::Cancelled(ticket) => {
+                self.waiting.retain(|&other| other != ticket);
+                self.pager.complete(ticket);
+            }
+            Event::Expedited(ticket) => self.pager.expedite(ticket),
+            Event::Finished(position) => {
+                while let Some(ticket) = self.lanes.pop_through(position) {
+                    self.pager.complete(ticket);
+                }
+            }
+
+            Event::Done { page, succeeded } => {
+                self.traffic
+                    .done(page, succeeded, |it| self.demand.needs(it));
+                self.end_moves(guard);
+            }
+            Event::Ran {
+                page,
+                report,
+                is_withdrawn,
+            } => {
+                self.traffic.ran(page, report, is_withdrawn);
+                self.end_moves(guard);
+            }
+            Event::BufferFreed(buffer) => self.traffic.packer.free_buffer(buffer),
+            Event::BuffersLoaded(buffers) => self.traffic.packer.load(buffers),
+            Event::StockChanged => self.stock_changes -= 1,
+            Event::TimePassed(time) => {
+                let is_starved =
+                    !self.waiting.is_empty() && self.lanes.is_empty() && self.traffic.is_copying();
+                self.traffic.packer.pressure.pass(time, is_starved);
+            }
+            other => self.resize(other),
+        }
+    }
+
+    /// The events after which the pager's pages or its capacity may differ.
+    fn resize(&mut self, event: Event<'_>) {
+        match event {
+            Event::Occupied(range) => {
+                self.demand.occupy(&range);
+                self.has_asked_for_slots = false;
+            }
+            Event::Vacated(range) => {
+                (self.demand.vacate(&range).into_iter()).for_each(|page| self.make_spare(page))
+            }
+            Event::Promised(bytes) => self.demand.promised_pages += self.demand.pages_for(bytes),
+            Event::Unpromised(bytes) => self.demand.promised_pages -= self.demand.pages_for(bytes),
+            Event::Charged(bytes) => self.demand.charged += bytes,
+            Event::Refunded(bytes) => self.demand.charged -= bytes,
+            Event::Stocked(extent) => {
+                self.traffic.stock.add(extent);
+                self.has_asked_for_slots = false;
+            }
+            Event::Tidy => self.is_tidying = self.phase == Phase::Fitting,
+            Event::PagingBegan => self.begin_paging(),
+            Event::EarlierWorkFinished if self.phase == Phase::Starting => {
+                self.let_earlier_pages_go();
+                self.phase = Phase::Paging;
+            }
+            Event::PagingEnded => self.end_paging(),
+            _ => {}
+        }
+        if self.has_enough_stock() {
+            for page in core::mem::take(&mut self.demand.unprovided) {
+                self.pager.add_page(page, None);
+                if self.phase != Phase::Fitting {
+                    self.pager.block_freed(self.page_range(page));
+                }
+            }
+        }
+        self.announce_capacity();
+    }
+
+    fn want_frames(&mut self, range: &Range<u64>) {
+        let is_gap = |&page: &u64| self.demand.needs(page) && !self.pager.uses_frame(page);
+        self.unbacked.extend(self.pages_of(range).filter(is_gap));
+    }
+
+    fn make_spare(&mut self, page: u64) {
+        self.unbacked.remove(&page);
+        if self.earlier.remove(&page) {
+            self.pager.unanchor(self.page_range(page));
+        }
+        if self.phase != Phase::Fitting {
+            self.pager.block_freed(self.page_range(page));
+        }
+        self.forget_if_bare(page);
+    }
+
+    /// A spare page lasts only as long as its memory.
+    pub(super) fn forget_if_bare(&mut self, page: u64) {
+        if self.pager.location(page).is_none() && self.pager.remove_page(page) {
+            self.demand.spare.remove(&page);
+            self.traffic.stock.slots.forget(page);
+        }
+    }
+
+    /// True if any move has ended.
+    pub(super) fn end_moves(&mut self, guard: &Guard) -> bool {
+        let mut has_ended = false;
+        loop {
+            let is_recalled = |page| match self.phase {
+                Phase::Fitting => self.demand.needs(page),
+                _ => self.earlier.contains(&page) || self.pager.is_recalled(page),
+            };
+            let ended = (self.traffic).next_ended(is_recalled, self.demand.needed_pages());
+            let Some((page, location)) = ended else {
+                return has_ended;
+            };
+            self.finish_move(page, location, guard);
+            has_ended = true;
+        }
+    }
+
+    pub(super) fn finish_move(&mut self, page: u64, location: Option<Location>, guard: &Guard) {
+        self.pager.finish_move(page, location);
+        if location.is_some_and(|it| it.extent.tier == Tier::Card) {
+            self.latches.open(page, guard);
+        } else if !self.demand.needs(page) {
+            self.forget_if_bare(page);
+        } else if self.phase == Phase::Fitting {
+            self.unbacked.insert(page);
+        } else if self.earlier.remove(&page) {
+            self.pager.unanchor(self.page_range(page));
+        }
+    }
+
+    fn begin_paging(&mut self) {
+        if self.phase != Phase::Fitting {
+            return;
+        }
+        self.pager.forget_work();
+        self.earlier = (self.demand.pages())
+            .filter(|&it| self.pager.uses_frame(it))
+            .collect();
+        for &page in &self.earlier {
+            self.pager.anchor(self.page_range(page));
+        }
+        for &page in &self.demand.spare {
+            self.pager.block_freed(self.page_range(page));
+        }
+        self.unbacked.clear();
+        (self.phase, self.is_tidying, self.capacity) = (Phase::Starting, false, None);
+        self.quiet_operations = 0;
+        self.times_begun += 1;
+    }
+
+    fn let_earlier_pages_go(&mut self) {
+        for page in core::mem::take(&mut self.earlier) {
+            self.pager.unanchor(self.page_range(page));
+        }
+    }
+
+    fn end_paging(&mut self) {
+        self.let_earlier_pages_go();
+        // The pages in slots are dead.
+        let in_slots = (self.pager.locations()).filter(|(_, it)| it.extent.tier == Tier::Host);
+        for (page, Location { extent, .. }) in Vec::from_iter(in_slots) {
+            self.traffic.stock.free(extent);
+            self.pager.finish_move(page, None);
+        }
+        self.traffic.packer.packed_pages.clear();
+        self.traffic.packer.balance(0, 0, &mut self.traffic.stock);
+        self.pager.forget_work();
+        self.lanes = Lanes::default();
+        self.waiting.clear();
+        (self.phase, self.ending, self.capacity) = (Phase::Fitting, None, None);
+    }
+
+    pub(super) fn announce_capacity(&mut self) {
+        let buffers = self.traffic.packer.claimed;
+        let frames = self.usable_frames().saturating_sub(buffers);
+        let capacity = (frames, self.count(Tier::Host), buffers);
+        if self.capacity.replace(capacity) != Some(capacity) {
+            self.pager.set_capacity(frames, capacity.1);
+            self.pager.set_copies_in_flight(match buffers {
+                0 => TUNING.copies_in_flight,
+                _ => TUNING.copies_in_flight_when_packing,
+            });
+        }
+    }
+
+    pub(super) fn pages_of(&self, range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
+        pages_of(range, self.demand.page_bytes)
+    }
+
+    fn page_range(&self, page: u64) -> Range<u64> {
+        page..page + self.demand.page_bytes
+    }
+
+    /// The extents of a tier, free or in use.
+    pub(super) fn count(&self, tier: Tier) -> usize {
+        (self.traffic.stock.bytes(tier) / self.demand.page_bytes) as usize
+    }
+
+    pub(super) fn bytes_of(&self, pages: usize) -> u64 {
+        pages as u64 * self.demand.page_bytes
+    }
+
+    pub(super) fn usable_frames(&self) -> usize {
+        self.count(Tier::Card).min(self.demand.frame_limit())
+    }
+
+    /// The least that works, and enough to be fast.
+    pub(super) fn slots_wanted(&self) -> (usize, usize) {
+        let (pages, frames) = (self.demand.needed_pages(), self.usable_frames());
+        match slots_for(pages, frames, self.demand.page_bytes) {
+            (0, 0) => (0, 0),
+            (least, enough) => (least, enough + self.staging_buffers()),
+        }
+    }
+}

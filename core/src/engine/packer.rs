@@ -1,0 +1,189 @@
+//! When to pack, and the frames that serve as staging buffers meanwhile.
+
+use alloc::vec::Vec;
+
+use hashbrown::HashSet;
+use rustc_hash::FxBuildHasher;
+
+use super::job::{self, Job};
+use super::messages::Staging;
+use super::stock::Stock;
+use crate::packing::{Payoff, Pressure, Verdicts, Write};
+use crate::paging::{Move, MoveKind};
+use crate::tuning::TUNING;
+
+/// When pages are packed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Packing {
+    /// While the job waits for the link, and the budget can spare the buffers.
+    #[default]
+    Auto,
+    /// Whenever it can be done.
+    Always,
+    /// Never.
+    Never,
+}
+
+#[derive(Default)]
+pub(super) struct Packer {
+    choice: Packing,
+    /// The buffers that the executor can run kernels on.
+    loaded: usize,
+    /// A bit for each buffer that has a frame: an idle one, a withdrawn one, or a move's.
+    backed: u64,
+    idle: Vec<Staging>,
+    /// Their kernels found no room on the GPU, and are still queued.
+    withdrawn: Vec<Staging>,
+    /// Frames that the pager does without, or is freeing.
+    pub claimed: usize,
+    /// Pages whose slots are packed, each of which will need a buffer to come back.
+    pub packed_pages: HashSet<u64, FxBuildHasher>,
+    /// Copies that seemed worth keeping and were not, so that any slots added for them can go.
+    pub surplus_slots: usize,
+    pub pressure: Pressure,
+    pub verdicts: Verdicts,
+    payoff: Payoff,
+}
+
+impl Packer {
+    pub fn new(choice: Packing) -> Self {
+        Self {
+            choice,
+            ..Self::default()
+        }
+    }
+
+    fn is_packing(&self) -> bool {
+        self.choice == Packing::Always || (self.pressure.is_high() && !self.payoff.is_resting())
+    }
+
+    pub fn borrowed(&self) -> usize {
+        self.backed.count_ones() as usize
+    }
+
+    /// Whether a kernel can be expected to run.
+    fn is_working(&self) -> bool {
+        self.loaded > 0 && self.backed != 0 && self.withdrawn.is_empty()
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.loaded > 0
+    }
+
+    /// Whether every borrowed frame could be returned now.
+    pub fn is_idle(&self) -> bool {
+        self.idle.len() == self.borrowed()
+    }
+
+    /// Whether a buffer is worth waiting for.
+    pub fn is_blocked(&self) -> bool {
+        self.is_working() && self.idle.is_empty()
+    }
+
+    /// How many of `frames` are worth giving up as buffers. As many more pages then need slots.
+    pub fn most_buffers(&self, frames: usize) -> usize {
+        let affordable = match frames / TUNING.frames_per_buffer {
+            buffers if buffers < TUNING.least_buffers => 0,
+            buffers => buffers.min(TUNING.most_buffers),
+        };
+        match self.choice {
+            Packing::Auto => affordable,
+            Packing::Always => affordable.max(usize::from(frames > 2)),
+            Packing::Never => 0,
+        }
+    }
+
+    pub fn load(&mut self, buffers: usize) {
+        self.loaded = buffers.min(u64::BITS as usize);
+        self.idle.append(&mut self.withdrawn);
+    }
+
+    pub fn free_buffer(&mut self, buffer: usize) {
+        (self.idle).extend(self.withdrawn.extract_if(.., |it| it.buffer == buffer));
+    }
+
+    /// The buffers that are of use now: once packing has stopped, one for each packed page.
+    pub fn buffers_wanted(&self, frames: usize) -> usize {
+        let most = self.most_buffers(frames).min(self.loaded);
+        match self.is_packing() {
+            true => most,
+            false => most.min(self.packed_pages.len()),
+        }
+    }
+
+    /// Borrows or returns frames, as far as can be done now. Pages leave `unused` of them.
+    pub fn balance(&mut self, wanted: usize, unused: usize, stock: &mut Stock) {
+        while self.borrowed() > wanted
+            && let Some(staging) = self.idle.pop()
+        {
+            self.backed &= !(1 << staging.buffer);
+            stock.free(staging.frame);
+        }
+        while self.borrowed() < wanted.min(unused)
+            && let Some(frame) = stock.frames.pop()
+        {
+            let (buffer, is_fresh) = (self.backed.trailing_ones() as usize, true);
+            self.backed |= 1 << buffer;
+            self.idle.push(Staging {
+                buffer,
+                frame,
+                is_fresh,
+            });
+        }
+        self.claimed = wanted.max(self.borrowed());
+    }
+
+    pub fn wants_staging(&self, order: Move, stock: &Stock) -> bool {
+        let is_packing = self.is_working() && self.is_packing();
+        // Such a page left before packing began.
+        let lacks_fingerprint =
+            || job::incoming(order, stock).is_some() && !self.verdicts.knows(order.page);
+        match order.kind {
+            MoveKind::Evict => is_packing,
+            MoveKind::Fetch if is_packing && lacks_fingerprint() => true,
+            _ => job::must_unpack(order, stock),
+        }
+    }
+
+    /// Gives a move a buffer, if it wants one and there is one.
+    pub fn begin(&mut self, order: Move, stock: &mut Stock) -> Job {
+        let is_staged = self.wants_staging(order, stock) && self.is_working();
+        let staging = self.idle.pop_if(|_| is_staged);
+        let is_eviction = staging.is_some() && order.kind == MoveKind::Evict;
+        let packs = is_eviction && self.verdicts.should_try(order.page);
+        Job::new(order, staging, packs, stock)
+    }
+
+    /// Takes the buffer from a move whose kernel was withdrawn. Another launch on it would take
+    /// back the withdrawal.
+    pub fn set_aside(&mut self, job: &mut Job) {
+        self.withdrawn.extend(job.staging.take());
+    }
+
+    /// Takes back the buffer of a move that has ended.
+    pub fn end(&mut self, job: &Job) {
+        self.idle.extend(job.staging);
+    }
+
+    /// Learns from an eviction of `bytes`, in a job of so many `pages`.
+    pub fn judge_eviction(&mut self, job: &Job, bytes: u64, pages: usize) {
+        let page = job.order.page;
+        if job.staging.is_none() {
+            return self.payoff.note_plain();
+        } else if job.bytes_copied == 0 {
+            self.verdicts.note_unchanged(page);
+        }
+        let written =
+            (job.outgoing.identity).map(|(_, [digest, ..])| self.verdicts.note_write(page, digest));
+        self.surplus_slots += usize::from(written == Some(Write::FirstChange));
+        // A repeat would have been saved had its copy been kept, as the next one will be.
+        let saved = match written {
+            Some(Write::Repeat) => bytes,
+            _ => bytes.saturating_sub(job.bytes_copied),
+        };
+        self.payoff.note_packed(bytes, saved, pages);
+        if saved > 0 {
+            self.verdicts.note_saving(page);
+        }
+    }
+}

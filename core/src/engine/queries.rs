@@ -1,0 +1,170 @@
+//! What an executor can ask the engine.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::machine::{Engine, Phase};
+use super::traffic::Totals;
+use crate::paging::{LEAST_SPARE_SLOTS, Location, Ticket, Tier};
+
+impl Engine {
+    /// How much it knows of the GPU's work.
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// The size of its extents in a tier, free or in use.
+    pub fn stock_bytes(&self, tier: Tier) -> u64 {
+        self.traffic.stock.bytes(tier)
+    }
+
+    /// The size of those that pages have, or that moves have taken.
+    pub fn used_bytes(&self, tier: Tier) -> u64 {
+        self.bytes_of(match tier {
+            Tier::Card => self.pager.frames_in_use(),
+            Tier::Host => self.pager.slots_in_use(),
+        })
+    }
+
+    /// The size of the pages that the program needs or has been promised.
+    pub fn needed_bytes(&self) -> u64 {
+        self.bytes_of(self.demand.needed_pages())
+    }
+
+    /// What is left of the budget for frames.
+    pub fn frame_budget(&self) -> u64 {
+        self.bytes_of(self.demand.frame_limit())
+    }
+
+    /// What is taken from the budget by memory that is not paged.
+    pub fn charged_bytes(&self) -> u64 {
+        self.demand.charged
+    }
+
+    /// How much more the program can have with no more pinning.
+    pub fn room(&self) -> u64 {
+        let slots = self.count(Tier::Host).saturating_sub(LEAST_SPARE_SLOTS);
+        (self.frame_budget() + self.bytes_of(slots)).saturating_sub(self.needed_bytes())
+    }
+
+    /// The host memory without which the program cannot have `bytes` more, whatever the card has.
+    pub fn least_host_bytes(&self, bytes: u64) -> u64 {
+        match (self.needed_bytes().saturating_add(bytes)).saturating_sub(self.frame_budget()) {
+            0 => 0,
+            excess => excess.saturating_add(self.bytes_of(LEAST_SPARE_SLOTS)),
+        }
+    }
+
+    /// The bytes of a tier that it wants [`Stocked`](super::Event::Stocked). Ask for the card's
+    /// first, since slots make up for the frames that it does not get.
+    pub fn shortage(&self, tier: Tier) -> u64 {
+        let wanted = match tier {
+            Tier::Card => (self.demand.needed_pages() + self.demand.spare.len())
+                .min(self.demand.frame_limit()),
+            Tier::Host => self.slots_wanted().1,
+        };
+        self.bytes_of(wanted).saturating_sub(self.stock_bytes(tier))
+    }
+
+    /// The part of the host's shortage that it cannot do without.
+    pub fn least_shortage(&self) -> u64 {
+        self.bytes_of(self.slots_wanted().0.saturating_sub(self.count(Tier::Host)))
+    }
+
+    /// Whether there is memory for every needed page, so that no launch can run out.
+    pub fn has_enough_stock(&self) -> bool {
+        self.least_shortage() == 0
+    }
+
+    /// Whether an extent is being pinned or released, and so is in no count.
+    pub fn is_stock_changing(&self) -> bool {
+        self.stock_changes > 0
+    }
+
+    /// The staging buffers that it would use while packing.
+    pub fn staging_buffers(&self) -> usize {
+        self.traffic.packer.most_buffers(self.usable_frames())
+    }
+
+    /// Whether paging must begin, because the live pages cannot all have frames.
+    pub fn is_outgrown(&self) -> bool {
+        let backed = (self.pager.frames_in_use()).saturating_sub(self.demand.spare.len());
+        self.phase == Phase::Fitting && backed + self.unbacked.len() > self.usable_frames()
+    }
+
+    /// Whether every needed page can have a frame, dead or not.
+    pub fn does_everything_fit(&self) -> bool {
+        self.demand.needed_pages() <= self.usable_frames()
+    }
+
+    /// Whether the job could now run with no operation reported. Looks at each page.
+    pub fn can_end_paging(&self, allows_gaps: bool) -> bool {
+        let is_in_place = |it: Location| it.is_mapped && it.extent.tier == Tier::Host;
+        (allows_gaps || self.does_everything_fit())
+            && self.count(Tier::Card) <= self.demand.frame_limit()
+            && self.demand.spare.is_empty()
+            && self.traffic.packer.is_idle()
+            && self.pager.is_idle()
+            && self.pager.live_pages_resident()
+            && !self.pager.locations().any(|(_, it)| is_in_place(it))
+    }
+
+    /// Whether some needed page has no frame. Looks at each.
+    pub fn has_gaps(&self) -> bool {
+        !self.demand.pages().all(|it| self.pager.is_resident(it))
+    }
+
+    /// Whether every needed page of `range` has a frame and is not moving.
+    pub fn is_resident(&self, range: &Range<u64>) -> bool {
+        (self.pages_of(range)).all(|it| self.pager.is_resident(it) || !self.demand.needs(it))
+    }
+
+    /// How many pages of `range` have yet to give up memory that no allocation needs.
+    pub fn spare_pages_in(&self, range: &Range<u64>) -> usize {
+        self.demand.spare.range(range.clone()).count()
+    }
+
+    /// Where a page is; during a move, where it was before.
+    pub fn location(&self, page: u64) -> Option<Location> {
+        self.pager.location(page)
+    }
+
+    /// The pages whose addresses lead to memory. No command may be unanswered.
+    pub fn mapped_pages(&self) -> Vec<u64> {
+        let mapped = self.pager.locations().filter(|(_, it)| it.is_mapped);
+        let pages = mapped.map(|(page, _)| page);
+        pages
+            .filter(|&it| self.traffic.is_still_mapped(it))
+            .collect()
+    }
+
+    /// Each needed page in address order, and whether it stays put for work from before paging.
+    pub fn needed_pages(&self) -> impl Iterator<Item = (u64, bool)> {
+        (self.demand.pages()).map(|page| (page, self.earlier.contains(&page)))
+    }
+
+    /// How many of the pages that a waiting operation needs are not in place. Looks at each.
+    pub fn pages_awaited(&mut self, ticket: Ticket) -> usize {
+        self.pager.pages_awaited(ticket)
+    }
+
+    /// Whether some operation has yet to be admitted.
+    pub fn has_waiters(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Whether no page is moving.
+    pub fn is_idle(&self) -> bool {
+        self.pager.is_idle()
+    }
+
+    /// What has moved since the last call.
+    pub fn take_totals(&mut self) -> Totals {
+        core::mem::take(&mut self.traffic.totals)
+    }
+
+    /// The pages, blocks and expected uses that planning has gone through since the last call.
+    pub fn take_planning_work(&mut self) -> u64 {
+        self.pager.take_planning_work()
+    }
+}

@@ -1,0 +1,242 @@
+//! The moves under way, from the pager's order until each has found its end.
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use hashbrown::HashMap;
+use rustc_hash::FxBuildHasher;
+
+use super::job::{Job, Step};
+use super::messages::{Command, Direction, Report};
+use super::mover::{Mover, Turn};
+use super::packer::{Packer, Packing};
+use super::stock::Stock;
+use crate::paging::{Extent, Location, Move, MoveKind, Tier};
+
+/// Bytes that moves have moved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// To the device, as the program sees them.
+    pub fetched: u64,
+    /// To the host, likewise.
+    pub evicted: u64,
+    /// Of those, kept off the link by compression.
+    pub compressed: u64,
+    /// Of those, kept off the link because the host had them.
+    pub unchanged: u64,
+}
+
+pub(super) struct Traffic {
+    page_bytes: u64,
+    pub stock: Stock,
+    pub packer: Packer,
+    pub totals: Totals,
+    jobs: HashMap<u64, Job, FxBuildHasher>,
+    mover: Mover,
+    /// Moves whose next step needs no turn.
+    ready: VecDeque<u64>,
+    /// Moves at `Leave` or `End`, for the engine to judge.
+    settled: VecDeque<u64>,
+    /// The pages of each mapping that has yet to be answered.
+    mappings: Vec<Range<u64>>,
+    /// Bytes queued for the host.
+    outbound: u64,
+    /// Copies and kernels that have yet to be answered.
+    on_gpu: usize,
+}
+
+impl Traffic {
+    pub fn new(page_bytes: u64, packing: Packing) -> Self {
+        Self {
+            page_bytes,
+            stock: Stock::default(),
+            packer: Packer::new(packing),
+            totals: Totals::default(),
+            jobs: HashMap::default(),
+            mover: Mover::default(),
+            ready: VecDeque::new(),
+            settled: VecDeque::new(),
+            mappings: Vec::new(),
+            outbound: 0,
+            on_gpu: 0,
+        }
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.on_gpu > 0
+    }
+
+    /// Whether the address of a page that was mapped before any move still is.
+    pub fn is_still_mapped(&self, page: u64) -> bool {
+        self.jobs.get(&page).is_none_or(|it| it.mapped().is_some())
+    }
+
+    pub fn begin(&mut self, order: Move) {
+        let job = self.packer.begin(order, &mut self.stock);
+        self.jobs.insert(order.page, job);
+        self.mover.accept(order.page);
+    }
+
+    fn is_packed(&self, location: Option<Location>) -> bool {
+        location.is_some_and(|it| self.stock.contents(it.extent).packed_bytes.is_some())
+    }
+
+    pub fn open_batch(&mut self) {
+        self.mover.open_batch();
+    }
+
+    pub fn next_command(&mut self) -> Option<Command> {
+        loop {
+            let page = match self.ready.pop_front() {
+                Some(page) => page,
+                None => match self.mover.next_turn(self.outbound)? {
+                    Turn::Begin(page) => {
+                        self.queue(page);
+                        continue;
+                    }
+                    Turn::CopyOut(page) => page,
+                    Turn::Map(page) => return self.map_around(page),
+                },
+            };
+            let job = self.jobs.get_mut(&page)?;
+            let command = job.command(&mut self.stock);
+            match (job.step, &command) {
+                (_, None) => unreachable!("the pager orders no move beyond its capacity"),
+                (Step::Copy(Direction::Out), _) => self.outbound += job.bytes_copied,
+                _ => {}
+            }
+            self.on_gpu += usize::from(matches!(job.step, Step::Copy(_) | Step::Run(_)));
+            return command;
+        }
+    }
+
+    /// One grant serves a run of pages, so the neighbours that wait go too.
+    fn map_around(&mut self, page: u64) -> Option<Command> {
+        let mut run = page..page + self.page_bytes;
+        while self.mover.take_mapping(run.end) {
+            run.end += self.page_bytes;
+        }
+        while (self.mover).take_mapping(run.start.wrapping_sub(self.page_bytes)) {
+            run.start -= self.page_bytes;
+        }
+        let pages = run.clone().step_by(self.page_bytes as usize);
+        let extents: Option<Vec<Extent>> = pages.map(|it| self.jobs.get(&it)?.to_map()).collect();
+        self.mappings.push(run.clone());
+        Some(Command::Map(run.start, extents?))
+    }
+
+    /// Puts a move where its step waits.
+    fn queue(&mut self, page: u64) {
+        match self.jobs[&page].step {
+            Step::Copy(Direction::Out) => self.mover.await_copy_out(page),
+            Step::Map | Step::Restore => self.mover.await_mapping(page),
+            Step::Leave | Step::End(_) => self.settled.push_back(page),
+            _ => self.ready.push_back(page),
+        }
+    }
+
+    pub fn done(&mut self, page: u64, succeeded: bool, is_needed: impl Fn(u64) -> bool) {
+        let run = self.mappings.extract_if(.., |run| run.start == page).next();
+        for page in (run.unwrap_or(page..page + 1)).step_by(self.page_bytes as usize) {
+            let Some(job) = self.jobs.get_mut(&page) else {
+                continue;
+            };
+            self.on_gpu -= usize::from(matches!(job.step, Step::Copy(_) | Step::Run(_)));
+            if job.step == Step::Copy(Direction::Out) {
+                self.outbound -= job.bytes_copied;
+            }
+            match succeeded {
+                true => job.succeed(&mut self.stock),
+                false => job.turn_back(is_needed(page)),
+            }
+            self.queue(page);
+        }
+    }
+
+    pub fn ran(&mut self, page: u64, report: Option<Report>, is_withdrawn: bool) {
+        if let Some(job) = self.jobs.get_mut(&page) {
+            self.on_gpu -= 1;
+            if is_withdrawn {
+                self.packer.set_aside(job);
+            }
+            job.after_kernel(report, &mut self.stock);
+            self.queue(page);
+        }
+    }
+
+    /// Ends a move that has come to its end, and returns where its page is. `pages` is how many
+    /// the job has.
+    pub fn next_ended(
+        &mut self,
+        is_recalled: impl Fn(u64) -> bool,
+        pages: usize,
+    ) -> Option<(u64, Option<Location>)> {
+        while let Some(page) = self.settled.pop_front() {
+            let job = self.jobs.get_mut(&page)?;
+            match job.step {
+                Step::End(location) => {
+                    let job = self.jobs.remove(&page)?;
+                    self.end(&job, location, pages);
+                    return Some((page, location));
+                }
+                _ if job.order.from.is_some_and(|it| it.is_mapped) && is_recalled(page) => {
+                    job.turn_back(true)
+                }
+                _ => job.succeed(&mut self.stock),
+            }
+            self.queue(page);
+        }
+        None
+    }
+
+    /// Frees what the page no longer has, and counts what was moved.
+    fn end(&mut self, job: &Job, location: Option<Location>, pages: usize) {
+        let Move {
+            page,
+            kind,
+            from,
+            data,
+        } = job.order;
+        self.packer.end(job);
+        match self.is_packed(location) {
+            true => self.packer.packed_pages.insert(page),
+            false => self.packer.packed_pages.remove(&page),
+        };
+        let (old, kept) = (from.map(|it| it.extent), location.map(|it| it.extent));
+        for extent in [old, job.taken]
+            .into_iter()
+            .flatten()
+            .filter(|&it| Some(it) != kept)
+        {
+            match self.stock.contents(extent).identity {
+                // The slot may spare the page its next write.
+                Some((_, [digest, ..])) if kind == MoveKind::Fetch && extent.tier == Tier::Host => {
+                    let prospect = self.packer.verdicts.note_fetch(page, digest);
+                    self.stock.slots.keep(extent, page, prospect);
+                }
+                _ => self.stock.free(extent),
+            }
+        }
+        let bytes = data.bytes(self.page_bytes);
+        let saved = bytes.saturating_sub(job.bytes_copied);
+        match kind {
+            MoveKind::MapHost if job.bytes_copied > 0 => self.packer.verdicts.note_loss(page),
+            _ if kept == old => {}
+            MoveKind::Discard => self.stock.slots.forget(page),
+            MoveKind::Back | MoveKind::MapHost => {}
+            MoveKind::Fetch => {
+                self.totals.fetched += bytes;
+                self.totals.compressed += saved;
+            }
+            MoveKind::Evict => {
+                self.totals.evicted += bytes;
+                match job.bytes_copied {
+                    0 => self.totals.unchanged += saved,
+                    _ => self.totals.compressed += saved,
+                }
+                self.packer.judge_eviction(job, bytes, pages);
+            }
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Short stories about the engine's commands. The fuzz crate checks its invariants on random programs.
+
+use std::ops::Range;
+
+use ulms_core::engine::{
+    Command, Direction, Engine, Event, Packing, Parts, Phase, Position, Report,
+};
+use ulms_core::epoch::{Guard, Handle};
+use ulms_core::paging::{Access, Extent, Operation, Tier, Touch};
+use ulms_core::tuning::TUNING;
+
+const PAGE: u64 = 1024;
+const REPORT: Report = Report {
+    packed_bytes: PAGE / 2,
+    fingerprint: [7; 4],
+};
+
+/// An executor for which everything succeeds at once.
+struct Story {
+    engine: Engine,
+    count: u64,
+}
+
+fn enter() -> Guard {
+    Handle::register().enter()
+}
+
+fn pages(numbers: Range<u64>) -> Range<u64> {
+    numbers.start * PAGE..numbers.end * PAGE
+}
+
+fn operation(touches: &[Touch]) -> Operation<'_> {
+    let (kind, access) = (0, Access::Listed);
+    Operation {
+        kind,
+        touches,
+        access,
+    }
+}
+
+fn touch(numbers: Range<u64>) -> [Touch; 1] {
+    let (range, dropped) = (pages(numbers), false);
+    [Touch { range, dropped }]
+}
+
+/// One letter for each command.
+fn spell(commands: &[Command]) -> String {
+    let letter = |command: &Command| match command {
+        Command::Unmap(_) => 'U',
+        Command::Map(..) => 'M',
+        Command::Copy(copy) if copy.direction == Direction::In => 'I',
+        Command::Copy(_) => 'O',
+        Command::Run(_) => 'K',
+        Command::Unpack { .. } => 'H',
+        Command::Pin(_) => 'P',
+        Command::Release(_) => 'R',
+        Command::Admit(_) => 'A',
+        Command::EndPaging { .. } => 'E',
+    };
+    commands.iter().map(letter).collect()
+}
+
+impl Story {
+    fn fitting(frames: u64, packing: Packing) -> Self {
+        let engine = Engine::new(frames * PAGE, PAGE, packing);
+        Self { engine, count: 0 }
+    }
+
+    /// Its first `frames` pages are resident, and the others empty.
+    fn paging(frames: u64, needed: u64, packing: Packing) -> Self {
+        let mut story = Self::fitting(frames, packing);
+        story.allocate(0..frames);
+        story.allocate(frames..needed);
+        story.tell([Event::BuffersLoaded(1), Event::EarlierWorkFinished]);
+        story
+    }
+
+    fn tell<const N: usize>(&mut self, events: [Event<'_>; N]) {
+        (events.into_iter()).for_each(|event| self.engine.apply(event, &enter()));
+    }
+
+    fn position(&mut self) -> Position {
+        self.count += 1;
+        let (lane, number) = (0, self.count);
+        Position { lane, number }
+    }
+
+    fn allocate(&mut self, numbers: Range<u64>) -> Vec<Command> {
+        self.tell([Event::Occupied(pages(numbers.clone()))]);
+        for tier in [Tier::Card, Tier::Host] {
+            while self.engine.shortage(tier) > 0 {
+                let (start, bytes) = (self.position().number * PAGE, PAGE);
+                self.tell([Event::Stocked(Extent { tier, start, bytes })]);
+            }
+        }
+        self.tell([Event::Created(pages(numbers))]);
+        if self.engine.is_outgrown() {
+            self.tell([Event::PagingBegan]);
+        }
+        self.settle()
+    }
+
+    fn next(&mut self) -> Option<Command> {
+        self.engine.next_command(true, &enter())
+    }
+
+    fn answer(&mut self, command: &Command, succeeded: bool) {
+        let done = |page| Event::Done { page, succeeded };
+        self.tell([match *command {
+            Command::Unmap(page) | Command::Map(page, _) | Command::Unpack { page, .. } => {
+                done(page)
+            }
+            Command::Copy(copy) => done(copy.page),
+            Command::Run(run) => Event::Ran {
+                page: run.page,
+                report: succeeded.then_some(REPORT),
+                is_withdrawn: false,
+            },
+            Command::Pin(_) | Command::Release(_) => Event::StockChanged,
+            Command::Admit(_) | Command::EndPaging { .. } => return,
+        }]);
+    }
+
+    /// The commands whose letters are in `failing` fail, each once.
+    fn settle_with(&mut self, failing: &str) -> Vec<Command> {
+        let mut failing = failing.to_owned();
+        let mut obey = || {
+            let command = self.next()?;
+            let index = failing.find(&spell(std::slice::from_ref(&command)));
+            self.answer(&command, index.map(|it| failing.remove(it)).is_none());
+            Some(command)
+        };
+        std::iter::from_fn(&mut obey).collect()
+    }
+
+    fn settle(&mut self) -> Vec<Command> {
+        self.settle_with("")
+    }
+
+    fn run_with(&mut self, numbers: Range<u64>, failing: &str) -> Vec<Command> {
+        let ticket = self.engine.submit(operation(&touch(numbers))).unwrap();
+        let (commands, position) = (self.settle_with(failing), self.position());
+        assert!(!self.engine.is_waiting(ticket));
+        self.tell([Event::Queued(ticket, position), Event::Finished(position)]);
+        commands
+    }
+
+    fn run(&mut self, numbers: Range<u64>) -> String {
+        spell(&self.run_with(numbers, ""))
+    }
+}
+
+#[test]
+fn a_job_that_fits_maps_each_allocation_once_and_reuses_freed_pages() {
+    let mut story = Story::fitting(8, Packing::Never);
+    assert!(matches!(&story.allocate(0..5)[..], [Command::Map(0, frames)] if frames.len() == 5));
+    story.tell([Event::Vacated(pages(0..5))]);
+    assert_eq!(spell(&story.allocate(0..3)), "");
+    assert_eq!(spell(&story.allocate(10..14)), "UM");
+    story.tell([Event::Tidy]);
+    assert_eq!(spell(&story.settle()), "UR");
+    let stock = [Tier::Card, Tier::Host].map(|tier| story.engine.stock_bytes(tier));
+    assert_eq!(
+        (story.engine.phase(), stock),
+        (Phase::Fitting, [7 * PAGE, 0])
+    );
+}
+
+#[test]
+fn pages_from_before_paging_stay_until_the_work_of_that_time_has_finished() {
+    let mut story = Story::fitting(1, Packing::Never);
+    story.allocate(0..1);
+    story.allocate(1..2);
+    assert_eq!(
+        (story.engine.phase(), &*story.run(1..2)),
+        (Phase::Starting, "MA")
+    );
+    assert_eq!(story.engine.location(PAGE).unwrap().extent.tier, Tier::Host);
+    story.tell([Event::EarlierWorkFinished]);
+    assert_eq!(story.run(1..2), "UOUIMA");
+}
+
+#[test]
+fn a_latched_page_stays_although_the_engine_has_not_heard_of_its_launch() {
+    let (mut story, touches) = (Story::paging(1, 2, Packing::Never), touch(0..1));
+    assert!(story.engine.latches().take(&touches, &enter()));
+    story.engine.submit(operation(&touch(1..2)));
+    assert_eq!(story.settle(), []);
+    let position = story.position();
+    story.tell([Event::Started(operation(&touches), position)]);
+    assert_eq!(story.settle(), []);
+    story.tell([Event::Finished(position)]);
+    assert_eq!(spell(&story.settle()), "UOMA");
+    assert!(!story.engine.latches().take(&touches, &enter()));
+}
+
+#[test]
+fn a_failed_move_puts_its_page_back_and_is_tried_again() {
+    let mut story = Story::paging(1, 2, Packing::Never);
+    assert_eq!(spell(&story.run_with(1..2, "OM")), "UOMMUOMA");
+    assert_eq!(story.engine.take_totals().evicted, PAGE);
+}
+
+/// One of its three frames is a staging buffer by the time that pages 0 and 1 leave.
+fn packing() -> Story {
+    let mut story = Story::paging(3, 5, Packing::Always);
+    story.run(0..2);
+    let commands = story.run_with(3..5, "");
+    let is_packed =
+        |it: &&Command| matches!(it, Command::Copy(it) if it.parts == Parts::Packed(PAGE / 2));
+    assert_eq!(commands.iter().filter(is_packed).count(), 2);
+    story
+}
+
+#[test]
+fn a_page_that_has_not_changed_is_written_once() {
+    let mut story = packing();
+    for _ in 0..4 {
+        story.run(0..2);
+        story.run(3..5);
+    }
+    let later = story.run(0..2);
+    assert!(later.contains("UK") && !later.contains('O'), "{later}");
+}
+
+#[test]
+fn the_host_unpacks_a_page_whose_kernel_does_not_run() {
+    let mut story = packing();
+    story.tell([Event::Freed(pages(3..5))]);
+    assert_eq!(spell(&story.run_with(0..1, "K")), "UIKHIKMA");
+}
+
+#[test]
+fn paging_ends_once_everything_has_fitted_for_a_while() {
+    let mut story = Story::paging(2, 3, Packing::Never);
+    story.tell([Event::Freed(pages(2..3)), Event::Vacated(pages(2..3))]);
+    let proposal = (1..1000).find(|_| story.run(0..2) == "E");
+    assert_eq!(proposal, Some(TUNING.quiet_when_fitting));
+    assert!(story.engine.can_end_paging(false) && !story.engine.has_gaps());
+    story.tell([Event::PagingEnded, Event::Tidy]);
+    story.settle();
+    assert_eq!(story.engine.stock_bytes(Tier::Host), 0);
+    assert_eq!(story.engine.submit(operation(&touch(0..1))), None);
+}

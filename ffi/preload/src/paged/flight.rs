@@ -1,0 +1,209 @@
+//! Keeping the pages of one call in place, from before the driver sees it until its work has finished.
+//!
+//! GPUs are taken in the order of their ordinals, so that two threads cannot each hold what the other
+//! waits for.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cuda_sys_shim::cuda::CUdevice;
+use ulms_core::engine::{Event, Position};
+use ulms_core::epoch::enter;
+use ulms_core::paging::{Access, Operation, Ticket, Tier, Touch, pages_of};
+use ulms_core::small_list::SmallList;
+
+use super::addresses::ordinal_at;
+use super::contexts::Known;
+use super::device::{Message, Touches};
+use super::gpu::{self, Gpu};
+use super::lanes::{self, Lane};
+use super::operands::{MemoryKind, Operand};
+use super::waiting;
+use crate::blocks::{self, TRACKER};
+use crate::captures;
+use crate::driver::{Result, Stream};
+use crate::kernels::Kernel;
+use crate::statistics::counters;
+use crate::work::OTHER;
+
+/// What a call needs.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub kind: u64,
+    pub operands: &'a [Operand],
+    pub access: Access,
+    /// A kernel counts as touching all that its device has access to, so that no data dies under it.
+    pub runs_on: Option<CUdevice>,
+}
+
+impl<'a> Request<'a> {
+    /// For memory that we or the driver look at, with no work queued.
+    pub fn of(operands: &'a [Operand]) -> Self {
+        Self {
+            kind: OTHER,
+            operands,
+            access: Access::Listed,
+            runs_on: None,
+        }
+    }
+
+    /// `None` if the GPU's engine need not hear of it.
+    #[inline]
+    fn touches_on(&self, Gpu { device, .. }: &Gpu) -> Option<Touches> {
+        let mut touches = Touches::default();
+        for Operand { range, memory, .. } in self.operands {
+            if let MemoryKind::Paged {
+                is_dropped: dropped,
+            } = *memory
+                && ordinal_at(range.start) == Some(device.ordinal)
+            {
+                let mut add = |range| touches.push(Touch { range, dropped });
+                match TRACKER.has_had_reservations() {
+                    true => blocks::for_each_allocated(range, add),
+                    false => add(range.clone()),
+                }
+            }
+        }
+        let is_touched = !touches.is_empty()
+            || self.access == Access::Unbounded
+            || self.runs_on.is_some_and(|it| device.is_open_to(it));
+        is_touched.then_some(touches)
+    }
+
+    /// Asks the engine, and waits until the pages are in place. `None` if the job fits.
+    #[cold]
+    fn wait_on(&self, gpu: &'static Gpu, touches: &[Touch]) -> Result<Option<Ticket>> {
+        let (Self { kind, access, .. }, device) = (*self, &gpu.device);
+        let mut control = device.lock();
+        let Some(ticket) = control.engine.submit(Operation {
+            kind,
+            touches,
+            access,
+        }) else {
+            return Ok(None);
+        };
+        if control.engine.is_waiting(ticket) {
+            drop(control);
+            waiting::until_admitted(gpu, ticket)
+                .inspect_err(|_| device.tell([Event::Cancelled(ticket)]))?;
+            control = device.lock();
+        }
+        let is_on_host =
+            |page| (control.engine.location(page)).is_some_and(|it| it.extent.tier == Tier::Host);
+        let mut pages = touches
+            .iter()
+            .flat_map(|it| pages_of(&it.range, device.page_bytes));
+        if kind != OTHER && pages.any(is_on_host) {
+            counters().in_place_launches.fetch_add(1, Relaxed);
+        }
+        Ok(Some(ticket))
+    }
+}
+
+/// Where a call queues its work.
+#[derive(Clone, Copy)]
+pub struct Queue<'a> {
+    pub context: &'a Arc<Known>,
+    pub stream: Stream,
+    pub kernels: &'a [Arc<Kernel>],
+}
+
+/// A call under way. When this is dropped, its work counts as queued.
+#[derive(Default)]
+pub struct Flight {
+    /// Each with whether it is due for a fence.
+    lanes: SmallList<(&'static Gpu, Arc<Lane>, bool), 2>,
+}
+
+impl Flight {
+    /// If the pages are resident, this takes no lock but that of the thread's own lane.
+    #[inline]
+    pub fn start(request: &Request<'_>, queue: Queue<'_>) -> Result<Self> {
+        let mut flight = Self::default();
+        for gpu in gpu::all() {
+            let Some(touches) = request.touches_on(gpu) else {
+                continue;
+            };
+            let is_listed = request.access == Access::Listed;
+            if is_listed && gpu.device.latches.take(&touches, &enter()) {
+                let position = flight.join(gpu, queue, &touches, false);
+                gpu.device
+                    .send(Message::Started(request.kind, touches, position));
+            } else if let Some(ticket) = request.wait_on(gpu, &touches)? {
+                let position = flight.join(gpu, queue, &touches, !is_listed);
+                gpu.device.send(Message::Queued(ticket, position));
+            }
+        }
+        // Work that touches no page may still write a table, and so must be waited for.
+        if flight.lanes.is_empty()
+            && let Some(gpu) = (gpu::get(queue.context.device).ok()).or_else(|| gpu::all().next())
+        {
+            flight.join(gpu, queue, &[], false);
+        }
+        Ok(flight)
+    }
+
+    #[inline]
+    fn join(
+        &mut self,
+        gpu: &'static Gpu,
+        queue: Queue<'_>,
+        touches: &[Touch],
+        is_urgent: bool,
+    ) -> Position {
+        let lane = lanes::own(gpu.device.ordinal, queue.context, queue.stream);
+        let (position, is_full) = lane.begin(queue.kernels, touches, gpu.device.page_bytes);
+        self.lanes.push((gpu, lane, is_full || is_urgent));
+        position
+    }
+}
+
+impl Drop for Flight {
+    #[inline]
+    fn drop(&mut self) {
+        // After a panic the engine's lock would raise another.
+        let lanes = self.lanes.iter().filter(|_| !std::thread::panicking());
+        for (Gpu { device, .. }, lane, is_due) in lanes {
+            // Any stream may join a capture, and then can take no event.
+            let is_urgent =
+                || *is_due || device.waiters.load(Relaxed) > 0 || captures::is_any_under_way();
+            if let Some(fence) = lane.finish(is_urgent) {
+                device.send(Message::Fence(fence));
+            }
+        }
+    }
+}
+
+/// Pages that stay in place until this is dropped.
+#[derive(Default)]
+pub struct Claims(Vec<(&'static Gpu, Ticket)>);
+
+impl Claims {
+    pub fn take(request: &Request<'_>) -> Result<Self> {
+        let mut claims = Self::default();
+        for gpu in gpu::all() {
+            if let Some(touches) = request.touches_on(gpu) {
+                (claims.0).extend(request.wait_on(gpu, &touches)?.map(|ticket| (gpu, ticket)));
+            }
+        }
+        Ok(claims)
+    }
+
+    /// Keeps them until the work that this thread has queued so far has finished.
+    pub fn keep_for(mut self, queue: Queue<'_>) {
+        let mut flight = Flight::default();
+        for (gpu, ticket) in self.0.drain(..) {
+            let position = flight.join(gpu, queue, &[], true);
+            gpu.device.send(Message::Queued(ticket, position));
+        }
+    }
+}
+
+impl Drop for Claims {
+    fn drop(&mut self) {
+        // After a panic the engine's lock would raise another.
+        for (gpu, ticket) in self.0.iter().filter(|_| !std::thread::panicking()) {
+            gpu.device.tell([Event::Cancelled(*ticket)]);
+        }
+    }
+}

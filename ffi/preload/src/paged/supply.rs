@@ -1,0 +1,210 @@
+//! Getting memory for addresses, so that running out shows at an allocation and never in a launch.
+//!
+//! A function that takes a GPU's [`Space`] needs its lock, under which one thread at a time adds memory.
+
+use std::ops::Range;
+
+use cuda_sys_shim::cuda::*;
+use ulms_core::engine::{Engine, Event, Phase};
+use ulms_core::gate::Mode;
+use ulms_core::paging::Tier;
+use ulms_settings::Size;
+
+use super::addresses::owns;
+use super::device::{Device, Message};
+use super::gpu::{self, Gpu};
+use super::patience::POLL;
+use super::space::Space;
+use super::tiers::{HOST_LIMIT, host_room};
+use super::{contexts, mode, tables};
+use crate::driver::{RelaxedCapture, Result};
+use crate::gate::GATE;
+use crate::runtime::lock;
+
+/// Refuses what cannot fit even with all the host memory allowed, before any is taken.
+pub fn check_room_for(device: &Device, bytes: u64) -> Result {
+    let control = device.lock();
+    let (least, own) = (
+        control.engine.least_host_bytes(bytes),
+        control.engine.stock_bytes(Tier::Host),
+    );
+    drop(control);
+    if least <= own || least - own <= host_room() {
+        return Ok(());
+    }
+    log!(
+        Info,
+        "out of memory: the host limit of {} is used up",
+        Size(*HOST_LIMIT)
+    );
+    Err(CUDA_ERROR_OUT_OF_MEMORY)
+}
+
+/// What `ask` says, unless it finds a shortage that memory on its way in or out may change.
+fn shortage<T>(device: &Device, tier: Tier, ask: impl Fn(&Engine) -> T) -> Option<T> {
+    loop {
+        let control = device.lock();
+        if control.engine.shortage(tier) == 0 {
+            return None;
+        } else if !control.engine.is_stock_changing() {
+            return Some(ask(&control.engine));
+        }
+        drop(control);
+        std::thread::sleep(POLL);
+    }
+}
+
+/// Gives the engine the frames and slots that it wants. Launches go on meanwhile.
+pub fn stock_up(Gpu { device, .. }: &Gpu, space: &mut Space) -> Result {
+    let context = contexts::on(device.ordinal)?;
+    let add = |tier, bytes| {
+        device.tell(
+            device
+                .tiers
+                .create(tier, bytes, context)
+                .into_iter()
+                .map(Event::Stocked),
+        )
+    };
+    check_room_for(device, 0)?;
+    if let Some(bytes) = shortage(device, Tier::Card, |it| it.shortage(Tier::Card)) {
+        // Other processes may have taken some of the card since the budget was set.
+        add(
+            Tier::Card,
+            bytes.min(context.memory()?.0.saturating_sub(space.reserve)),
+        );
+    }
+    let slots = |it: &Engine| (it.least_shortage(), it.shortage(Tier::Host));
+    if let Some((least, wanted)) = shortage(device, Tier::Host, slots)
+        && least <= host_room()
+    {
+        add(Tier::Host, wanted.min(host_room()));
+    }
+    let has_enough = device.lock().engine.has_enough_stock();
+    has_enough.then_some(()).ok_or(CUDA_ERROR_OUT_OF_MEMORY)
+}
+
+/// Gets memory for what is needed, and makes `range` usable. Begins paging if it must.
+pub fn provide(gpu: &'static Gpu, space: &mut Space, range: &Range<u64>) -> Result {
+    stock_up(gpu, space)?;
+    let device = &gpu.device;
+    loop {
+        let mut control = device.lock();
+        control.apply(Event::Created(range.clone()));
+        let engine = &control.engine;
+        if engine.phase() != Phase::Fitting {
+            return Ok(());
+        } else if !engine.is_outgrown() {
+            drop(control);
+            gpu.work()?;
+            if is_usable(device, range) {
+                return Ok(());
+            }
+            continue;
+        }
+        let frames = engine.stock_bytes(Tier::Card).min(engine.frame_budget());
+        let (on_card, ordinal) = (Size(frames + engine.charged_bytes()), device.ordinal);
+        drop(control);
+        if !mode::has_paged() {
+            log!(
+                Warn,
+                "the job has outgrown {on_card} on GPU {ordinal}; paging to host memory"
+            );
+        }
+        mode::begin_paging();
+    }
+}
+
+/// Reports a new block. False if it needs frames that it does not have.
+fn is_usable(device: &Device, range: &Range<u64>) -> bool {
+    let mut control = device.lock();
+    control.apply(Event::Created(range.clone()));
+    control.engine.phase() != Phase::Fitting || control.engine.is_resident(range)
+}
+
+/// Makes sure that a range which may have been dead is usable again.
+pub fn revive(gpu: &'static Gpu, space: &mut Space, range: &Range<u64>) -> Result {
+    if is_usable(&gpu.device, range) {
+        return Ok(());
+    }
+    provide(gpu, space, range).inspect_err(|_| {
+        // While the job fits the pages cannot be left unmapped, whatever went wrong.
+        mode::begin_paging();
+        gpu.device.tell([Event::Created(range.clone())]);
+    })
+}
+
+/// Gets memory for a range of our addresses, whose first `bytes` the program is to have.
+pub fn occupy(gpu: &'static Gpu, space: &mut Space, placed: &Range<u64>, bytes: u64) -> Result {
+    gpu.device.tell([Event::Occupied(placed.clone())]);
+    provide(gpu, space, &(placed.start..placed.start + bytes)).inspect_err(|_| {
+        gpu.device.tell([Event::Freed(placed.clone())]);
+        vacate(gpu, space, placed);
+        gpu.device.tidy_soon();
+    })
+}
+
+/// Undoes [`occupy`]. While the job fits, no queued work may touch the range.
+pub fn vacate(gpu: &Gpu, space: &mut Space, placed: &Range<u64>) {
+    // No earlier: work that reaches memory through a texture has only the anchor to keep it there.
+    let anchors = Vec::from_iter(space.anchors.within(placed));
+    (anchors.iter()).for_each(|(anchor, range)| space.anchors.remove(*anchor, range));
+    let unanchored = anchors
+        .into_iter()
+        .map(|(_, range)| Event::Unanchored(range));
+    gpu.device
+        .tell(unanchored.chain([Event::Vacated(placed.clone())]));
+}
+
+/// Makes the addresses and memory of a removed allocation available again.
+pub fn recycle(gpu: &Gpu, space: &mut Space, placed: &Range<u64>) {
+    vacate(gpu, space, placed);
+    space.arena.release(placed.clone());
+}
+
+/// The framework has made a tensor.
+#[inline]
+pub fn block_created(range: Range<u64>) {
+    if !owns(range.start) {
+        return;
+    }
+    let is_sent = GATE.is_paging() && send_created(&range);
+    match GATE.mode_after_report() {
+        Mode::Fitting => {}
+        Mode::Paging if is_sent => {}
+        _ => revive_block(&range),
+    }
+}
+
+fn send_created(range: &Range<u64>) -> bool {
+    let send = |gpu: &Gpu| {
+        tables::of(gpu.device.ordinal).clear(range);
+        gpu.device.send(Message::Created(range.clone()));
+    };
+    gpu::at(range.start).map(send).is_ok()
+}
+
+#[cold]
+fn revive_block(range: &Range<u64>) {
+    let Ok(gpu) = gpu::at(range.start) else {
+        return;
+    };
+    tables::of(gpu.device.ordinal).clear(range);
+    if !is_usable(&gpu.device, range) {
+        let _relaxed = RelaxedCapture::begin();
+        // A report cannot fail. Paging has begun instead, and the launch will say what is wrong.
+        let _ = revive(gpu, &mut lock(&gpu.space), range);
+    }
+}
+
+/// The framework has dropped a tensor.
+#[inline]
+pub fn block_dropped(range: Range<u64>) {
+    if owns(range.start)
+        && GATE.mode_after_report() != Mode::Fitting
+        && GATE.is_paging()
+        && let Ok(gpu) = gpu::at(range.start)
+    {
+        gpu.device.send(Message::Dropped(range));
+    }
+}

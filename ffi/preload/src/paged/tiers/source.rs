@@ -1,0 +1,112 @@
+//! What all tiers share: memory that is owned, counted in bytes, and has an address of its own.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use cuda_sys_shim::cuda::*;
+use ulms_core::arena::{Arena, GRANULE};
+use ulms_core::paging::{Extent, Tier};
+
+use crate::driver::{self, Result, output};
+use crate::paged::memory::{self, Memory};
+use crate::runtime::lock;
+
+/// Addresses for our own use, apart from the program's so that those pack tightly.
+pub type Aliases = Arc<Mutex<Arena>>;
+
+/// Where one device gets the memory of one tier.
+pub struct Source {
+    pub device: CUdevice,
+    pub tier: Tier,
+    pub location: CUmemLocation,
+    pub handle_types: CUmemAllocationHandleType,
+    pub aliases: Aliases,
+    /// The whole process's bytes of this tier, and their peak. Relaxed, since they publish nothing.
+    pub statistics: [&'static AtomicU64; 2],
+}
+
+/// The memory of an extent. It goes back to the driver when this is dropped.
+pub struct Owned {
+    source: Arc<Source>,
+    pub extent: Extent,
+    pub memory: Memory,
+    is_alias_mapped: bool,
+}
+
+impl Source {
+    /// Fails if the driver cannot make such memory in units that divide our pages.
+    pub fn check(self) -> Result<Arc<Self>> {
+        let properties = self.properties();
+        // SAFETY: the properties are a reference, and `output` supplies the other pointer.
+        let unit = output(|unit| unsafe {
+            cuMemGetAllocationGranularity(unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM)
+        })?;
+        (GRANULE.is_multiple_of(unit as u64))
+            .then(|| Arc::new(self))
+            .ok_or(CUDA_ERROR_NOT_SUPPORTED)
+    }
+
+    /// Fails rather than take the whole process past `limit`.
+    pub fn create(self: &Arc<Self>, bytes: u64, limit: u64) -> Result<Owned> {
+        let [total, peak] = self.statistics;
+        let grow = |total: u64| Some(total + bytes).filter(|&total| total <= limit);
+        let before = total.fetch_update(Relaxed, Relaxed, grow);
+        let before = before.map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
+        let aliases = lock(&self.aliases).reserve(bytes, bytes);
+        let create = |aliases: std::ops::Range<u64>| {
+            let (tier, start) = (self.tier, aliases.start);
+            let memory = Memory::create(bytes, &self.properties())
+                .inspect_err(|_| lock(&self.aliases).release(aliases))?;
+            peak.fetch_max(before + bytes, Relaxed);
+            Ok(Owned {
+                source: self.clone(),
+                extent: Extent { tier, start, bytes },
+                memory,
+                is_alias_mapped: false,
+            })
+        };
+        (aliases.ok_or(CUDA_ERROR_OUT_OF_MEMORY).and_then(create))
+            .inspect_err(|_| _ = total.fetch_sub(bytes, Relaxed))
+    }
+
+    fn properties(&self) -> CUmemAllocationProp {
+        CUmemAllocationProp {
+            type_: CU_MEM_ALLOCATION_TYPE_PINNED,
+            location: self.location,
+            requestedHandleTypes: self.handle_types,
+            ..Default::default()
+        }
+    }
+}
+
+impl Owned {
+    /// Makes the extent's own address usable, if it is not yet.
+    pub fn map_alias(&mut self) -> Result {
+        if !self.is_alias_mapped {
+            let access = [driver::access_for(self.source.device)];
+            (self.memory).map_for(self.extent.start, self.extent.bytes, &access)?;
+            self.is_alias_mapped = true;
+        }
+        Ok(())
+    }
+
+    /// Until this succeeds, the driver would keep the memory even if it were dropped.
+    pub fn unmap_alias(&mut self) -> Result {
+        if self.is_alias_mapped {
+            memory::unmap(self.extent.start, self.extent.bytes)?;
+            self.is_alias_mapped = false;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let Extent { start, bytes, .. } = self.extent;
+        if self.unmap_alias().is_ok() {
+            lock(&self.source.aliases).release(start..start + bytes);
+        }
+        self.memory.release();
+        self.source.statistics[0].fetch_sub(bytes, Relaxed);
+    }
+}

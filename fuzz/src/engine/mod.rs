@@ -1,0 +1,396 @@
+//! The engine under a random program and a random driver, whose calls fail now and then. Checks the
+//! invariants of `docs/architecture.md`: a live address reads what was last written there or faults, no
+//! page moves under queued work, every launch is admitted, and in the end all memory is given back.
+
+mod driver;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arbitrary::{Arbitrary, Unstructured};
+use ulms_core::engine::{Command, Engine, Event, Latches, Packing, Phase, Position};
+use ulms_core::epoch::{Guard, enter};
+use ulms_core::paging::{Access, Operation, Ticket, Tier, Touch, pages_of};
+
+use driver::{Driver, PAGE, SECTOR};
+
+const BLOCKS: u8 = 12;
+const MOST_ACTIONS: usize = 1000;
+const BUFFERS: usize = 2;
+
+/// One allocation with one tensor in it. Neighbours share pages.
+#[derive(Arbitrary, Clone, Copy)]
+struct Block(u8);
+
+impl Block {
+    fn range(self) -> Range<u64> {
+        let edge = |index: u64| (index * 80 + index * index * 3) * SECTOR;
+        let index = u64::from(self.0 % BLOCKS);
+        edge(index)..edge(index + 1)
+    }
+}
+
+#[derive(Arbitrary, Clone, Copy)]
+enum Action {
+    /// Allocates it, or creates its tensor again.
+    Create(Block),
+    Drop(Block),
+    Free(Block),
+    /// On one of two lanes, and it writes only if told to.
+    Launch([Block; 2], bool, bool),
+    /// The same, but it waits for its pages.
+    Run([Block; 2], bool, bool),
+    /// Through a pointer that no operation names.
+    WriteUnseen(Block),
+    Finish(bool),
+    Expedite,
+    /// Commands, and the luck of the last.
+    Obey(u8, u8),
+    End(u8, u8),
+    Charge(u8),
+    Tidy,
+    FinishStarting,
+    EndPaging,
+}
+
+/// What a launching thread has sent, and the engine has yet to be told.
+enum Message {
+    Started(Vec<Touch>, Position),
+    Other(Event<'static>),
+}
+
+struct Launch {
+    touches: Vec<Touch>,
+    lane: u64,
+    writes: bool,
+}
+
+struct World {
+    engine: Engine,
+    latches: Arc<Latches>,
+    guard: Guard,
+    driver: Driver,
+    ring: VecDeque<Message>,
+    /// By start: each allocation, and whether its tensor is live.
+    blocks: BTreeMap<u64, (Range<u64>, bool)>,
+    /// What each sector must read as.
+    values: BTreeMap<u64, u32>,
+    operations: u32,
+    waiting: Option<(Ticket, Launch)>,
+    /// Queued work, with no position if the engine was not told of it.
+    running: Vec<(Option<Position>, Vec<Touch>)>,
+    charged: u64,
+}
+
+/// Panics if the engine breaks a rule.
+pub fn check(input: &[u8]) {
+    let mut input = Unstructured::new(input);
+    let (frames, packs): (u8, bool) = input.arbitrary().unwrap_or((8, true));
+    let packing = if packs {
+        Packing::Always
+    } else {
+        Packing::Never
+    };
+    let engine = Engine::new(u64::from(frames % 20) * PAGE, PAGE, packing);
+    let mut world = World {
+        latches: engine.latches(),
+        engine,
+        guard: enter(),
+        driver: Driver::default(),
+        ring: VecDeque::new(),
+        blocks: BTreeMap::new(),
+        values: BTreeMap::new(),
+        operations: 0,
+        waiting: None,
+        running: Vec::new(),
+        charged: 0,
+    };
+    world.tell(Event::BuffersLoaded(BUFFERS));
+    for _ in 0..MOST_ACTIONS {
+        match input.arbitrary() {
+            Ok(action) if !input.is_empty() => world.act(action),
+            _ => break,
+        }
+    }
+    world.wind_down();
+}
+
+fn sectors(range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
+    range.clone().step_by(SECTOR as usize)
+}
+
+fn operation(touches: &[Touch]) -> Operation<'_> {
+    let (kind, access) = (touches.len() as u64, Access::Listed);
+    Operation {
+        kind,
+        touches,
+        access,
+    }
+}
+
+impl World {
+    /// As the executor's lock does, this first empties the ring.
+    fn engine(&mut self) -> &mut Engine {
+        while let Some(message) = self.ring.pop_front() {
+            match message {
+                Message::Started(touches, position) => {
+                    (self.engine).apply(Event::Started(operation(&touches), position), &self.guard)
+                }
+                Message::Other(event) => self.engine.apply(event, &self.guard),
+            }
+        }
+        &mut self.engine
+    }
+
+    fn tell(&mut self, event: Event<'_>) {
+        self.engine().apply(event, &enter());
+    }
+
+    fn is_paging(&self) -> bool {
+        self.engine.phase() != Phase::Fitting
+    }
+
+    fn is_live(&self, block: Block) -> bool {
+        (self.blocks.get(&block.range().start)).is_some_and(|(_, is_live)| *is_live)
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Create(block) if !self.is_live(block) => self.create(block.range()),
+            Action::Drop(block) if self.is_live(block) && self.waiting.is_none() => {
+                self.blocks
+                    .insert(block.range().start, (block.range(), false));
+                self.values.retain(|it, _| !block.range().contains(it));
+                (self.ring).push_back(Message::Other(Event::Dropped(block.range())));
+            }
+            Action::Free(block) => self.free(block.range()),
+            Action::Launch(blocks, lane, writes) => self.launch(blocks, lane, writes),
+            Action::Run(blocks, lane, writes) => {
+                self.launch(blocks, lane, writes);
+                self.wait_for_admission();
+            }
+            Action::WriteUnseen(block) if self.is_live(block) => {
+                self.operations += 1;
+                sectors(&block.range()).for_each(|address| _ = self.use_sector(address, true));
+            }
+            Action::Finish(lane) => _ = self.finish(Some(u64::from(lane))),
+            Action::Expedite => {
+                if let Some((ticket, _)) = self.waiting {
+                    self.tell(Event::Expedited(ticket));
+                }
+            }
+            Action::Obey(count, luck) => {
+                (0..count % 6).for_each(|_| _ = self.obey(true));
+                self.obey(luck % 4 != 0);
+            }
+            Action::End(first, luck) => _ = self.driver.end_one(first, luck % 8),
+            Action::Charge(pages) => {
+                let before = std::mem::replace(&mut self.charged, u64::from(pages % 4) * PAGE);
+                self.tell(Event::Refunded(before));
+                self.tell(Event::Charged(self.charged));
+                self.provide(0..0);
+            }
+            Action::Tidy => self.tell(Event::Tidy),
+            Action::FinishStarting => self.finish_starting(),
+            Action::EndPaging if self.is_paging() && self.waiting.is_none() => {
+                if self.engine().can_end_paging(true) {
+                    self.tell(Event::PagingEnded);
+                    self.running.iter_mut().for_each(|(it, _)| *it = None);
+                }
+            }
+            Action::Create(_) | Action::Drop(_) | Action::WriteUnseen(_) | Action::EndPaging => {}
+        }
+    }
+
+    fn create(&mut self, range: Range<u64>) {
+        let is_new = (self.blocks.insert(range.start, (range.clone(), true))).is_none();
+        if is_new {
+            self.tell(Event::Occupied(range.clone()));
+        } else if self.is_paging() {
+            return self.ring.push_back(Message::Other(Event::Created(range)));
+        }
+        self.provide(range);
+    }
+
+    fn provide(&mut self, range: Range<u64>) {
+        while self.engine().is_stock_changing() {
+            self.driver.end_one(4, u8::MAX);
+            self.answer();
+        }
+        for tier in [Tier::Card, Tier::Host] {
+            for _ in 0..self.engine().shortage(tier) / PAGE {
+                let stocked = self.driver.create(tier);
+                self.tell(stocked);
+                assert!(
+                    tier == Tier::Host || self.driver.bytes(tier) <= self.engine.frame_budget()
+                );
+            }
+        }
+        assert!(self.engine.has_enough_stock());
+        self.tell(Event::Created(range.clone()));
+        if self.engine.is_outgrown() {
+            self.tell(Event::PagingBegan);
+        } else if !self.is_paging() {
+            self.settle();
+            assert!(self.engine.is_resident(&range));
+            assert!(self.driver.bytes(Tier::Card) <= self.engine.frame_budget());
+        }
+    }
+
+    fn free(&mut self, range: Range<u64>) {
+        if self.blocks.contains_key(&range.start) {
+            self.wait_for_admission();
+            while self.finish(None) {}
+            self.blocks.remove(&range.start);
+            self.values.retain(|it, _| !range.contains(it));
+            self.tell(Event::Freed(range.clone()));
+            self.tell(Event::Vacated(range));
+        }
+    }
+
+    fn finish_starting(&mut self) {
+        if self.engine.phase() == Phase::Starting {
+            self.running.retain(|(position, _)| position.is_some());
+            let dropped = self.blocks.values().filter(|(_, is_live)| !is_live);
+            for (range, _) in Vec::from_iter(dropped.cloned()) {
+                self.tell(Event::Dropped(range));
+            }
+            self.tell(Event::EarlierWorkFinished);
+        }
+    }
+
+    fn launch(&mut self, blocks: [Block; 2], lane: bool, writes: bool) {
+        let touch = |block: Block| Touch {
+            range: block.range(),
+            dropped: false,
+        };
+        let touches = Vec::from_iter(blocks.into_iter().filter(|&it| self.is_live(it)).map(touch));
+        let launch = Launch {
+            touches,
+            lane: u64::from(lane),
+            writes,
+        };
+        if !self.is_paging() {
+            self.queue(launch, false);
+        } else if self.latches.take(&launch.touches, &self.guard) {
+            let touches = launch.touches.clone();
+            let position = self.queue(launch, true);
+            self.ring.push_back(Message::Started(touches, position));
+        } else if self.waiting.is_none() {
+            let ticket = self.engine().submit(operation(&launch.touches));
+            self.waiting = ticket.map(|ticket| (ticket, launch));
+            self.go_if_admitted();
+        }
+    }
+
+    fn go_if_admitted(&mut self) {
+        if let Some((ticket, launch)) =
+            (self.waiting).take_if(|(it, _)| !self.engine.is_waiting(*it))
+        {
+            let position = self.queue(launch, true);
+            self.ring
+                .push_back(Message::Other(Event::Queued(ticket, position)));
+        }
+    }
+
+    fn queue(&mut self, launch: Launch, is_tracked: bool) -> Position {
+        self.operations += 1;
+        for address in launch.touches.iter().flat_map(|it| sectors(&it.range)) {
+            assert!(self.use_sector(address, launch.writes), "{address} faults");
+        }
+        let (lane, number) = (launch.lane, self.operations.into());
+        let position = Position { lane, number };
+        (self.running).push((is_tracked.then_some(position), launch.touches));
+        position
+    }
+
+    /// False if it faults.
+    fn use_sector(&mut self, address: u64, writes: bool) -> bool {
+        let Some(value) = self.driver.sector(address) else {
+            return false;
+        };
+        let expected = self.values.get(&address);
+        assert!(expected.is_none_or(|it| it == value), "{address} was lost");
+        if writes {
+            *value = self.operations;
+            self.values.insert(address, *value);
+        }
+        true
+    }
+
+    /// Ends the oldest work, of one lane or of any.
+    fn finish(&mut self, lane: Option<u64>) -> bool {
+        let is_chosen = |it: Position| lane.is_none_or(|lane| it.lane == lane);
+        let index = (self.running.iter()).position(|(it, _)| it.is_none_or(is_chosen));
+        if let Some(position) = index.and_then(|index| self.running.remove(index).0) {
+            self.tell(Event::Finished(position));
+        }
+        index.is_some()
+    }
+
+    fn answer(&mut self) {
+        self.tell(Event::TimePassed(Duration::from_micros(100)));
+        (std::mem::take(&mut self.driver.answers).into_iter()).for_each(|it| self.tell(it));
+    }
+
+    /// False if there is no command.
+    fn obey(&mut self, succeeds: bool) -> bool {
+        self.answer();
+        let Some(command) = self.engine.next_command(true, &self.guard) else {
+            return false;
+        };
+        if let Command::Unmap(page) = command {
+            let touches = self.running.iter().flat_map(|(_, touches)| touches);
+            let mut pages = touches.flat_map(|it| pages_of(&it.range, PAGE));
+            assert!(
+                !pages.any(|it| it == page),
+                "{page} moves under queued work"
+            );
+        }
+        self.driver.obey(command, succeeds);
+        self.go_if_admitted();
+        true
+    }
+
+    /// Obeys until the engine wants nothing more.
+    fn settle(&mut self) {
+        for _ in 0..2000 {
+            if !self.obey(true) && !self.driver.end_one(0, u8::MAX) {
+                let mut mapped = self.engine.mapped_pages();
+                mapped.sort_unstable();
+                assert!(self.driver.mapped_pages().eq(mapped) && self.engine.is_idle());
+                return;
+            }
+        }
+        panic!("the engine gives commands for ever");
+    }
+
+    /// Finishes queued work, oldest first, only as far as the waiting launch needs.
+    fn wait_for_admission(&mut self) {
+        while self.waiting.is_some() {
+            self.settle();
+            assert!(
+                self.waiting.is_none() || self.finish(None),
+                "a launch waits for nothing"
+            );
+        }
+    }
+
+    fn wind_down(&mut self) {
+        self.wait_for_admission();
+        self.finish_starting();
+        (0..BLOCKS).for_each(|index| self.act(Action::Run([Block(index); 2], false, false)));
+        (0..BLOCKS).for_each(|index| self.free(Block(index).range()));
+        self.settle();
+        assert!(!self.is_paging() || self.engine.can_end_paging(false));
+        self.act(Action::EndPaging);
+        self.tell(Event::Tidy);
+        self.settle();
+        assert_eq!(
+            [Tier::Card, Tier::Host].map(|it| self.driver.bytes(it)),
+            [0, 0]
+        );
+    }
+}

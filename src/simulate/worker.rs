@@ -1,0 +1,142 @@
+//! The library's worker thread, with what its driver calls cost on an H100.
+
+use std::time::Duration;
+
+use ulms_core::engine::{Command, Direction, Engine, Event, Phase};
+use ulms_core::epoch::Guard;
+
+use super::Observer;
+use super::link::{Link, Speeds};
+use super::packing::Codec;
+
+/// In nanoseconds, as timed inside jobs that were paging.
+const GRANT: f64 = 44_000.0;
+const UNMAP: f64 = 37_000.0;
+
+/// Planning, for each page, block and expected use.
+const PLANNING: f64 = 80.0;
+const COPY_CALL: f64 = 8_000.0;
+/// Launching a packing kernel, and asking whether it has ended.
+const KERNEL_CALLS: f64 = 12_000.0;
+
+pub struct Worker {
+    /// When the thread is next free.
+    pub time: f64,
+    /// When it last finished planning, during which it has the engine to itself.
+    pub planned_at: f64,
+    pub link: Link,
+    /// Bytes copied, by direction.
+    pub copied: [u64; 2],
+    /// GPU time of the packing kernels, until the machine takes it.
+    pub kernel_time: f64,
+    /// The engine's proposal to end paging, with whether it allows gaps.
+    pub ending: Option<bool>,
+    codec: Codec,
+    last_look: f64,
+    /// For the engine to be told.
+    answers: Vec<Event<'static>>,
+}
+
+impl Worker {
+    pub fn new(speeds: Speeds) -> Self {
+        Self {
+            time: 0.0,
+            planned_at: 0.0,
+            link: Link::new(speeds),
+            copied: [0; 2],
+            kernel_time: 0.0,
+            codec: Codec::new(speeds.savings),
+            ending: None,
+            last_look: 0.0,
+            answers: Vec::new(),
+        }
+    }
+
+    /// Tells the engine what has ended by `self.time`, and carries out one command, if it has one.
+    pub fn step(&mut self, engine: &mut Engine, guard: &Guard, observe: Observer<'_>) -> bool {
+        self.end_copies(observe);
+        let passed = self.time - std::mem::replace(&mut self.last_look, self.time);
+        engine.apply(
+            Event::TimePassed(Duration::from_nanos(passed as u64)),
+            guard,
+        );
+        (self.answers.drain(..)).for_each(|answer| engine.apply(answer, guard));
+        let command = engine.next_command(true, guard);
+        let work = engine.take_planning_work();
+        if work > 0 {
+            self.time += work as f64 * PLANNING;
+            self.planned_at = self.time;
+        }
+        let Some(command) = command else {
+            return false;
+        };
+        let cost = self.obey(command);
+        // While the job fits, a mapping is part of an allocation, which the trace's times include.
+        self.time += if engine.phase() == Phase::Fitting {
+            0.0
+        } else {
+            cost
+        };
+        true
+    }
+
+    fn end_copies(&mut self, observe: Observer<'_>) {
+        self.link.advance(self.time);
+        while let Some(copy) = self.link.ended.pop_front() {
+            observe(super::Event::Copy {
+                direction: copy.direction,
+                start: copy.start as u64,
+                end: copy.end as u64,
+                bytes: copy.bytes,
+            });
+            self.answer(copy.page);
+        }
+    }
+
+    fn answer(&mut self, page: u64) {
+        let succeeded = true;
+        self.answers.push(Event::Done { page, succeeded });
+    }
+
+    /// Returns how long the thread takes over it.
+    fn obey(&mut self, command: Command) -> f64 {
+        match command {
+            Command::Unmap(page) | Command::Unpack { page, .. } => {
+                self.answer(page);
+                UNMAP
+            }
+            Command::Map(page, extents) => {
+                self.answer(page);
+                let wait = self.link.drain(self.time, Direction::Out) - self.time;
+                wait + GRANT * extents.len() as f64
+            }
+            Command::Copy(copy) => {
+                let bytes = self.codec.bytes_of(&copy);
+                let calls = copy.runs().count() as f64 * COPY_CALL;
+                self.copied[copy.direction as usize] += bytes;
+                (self.link).enqueue(self.time + calls, copy.direction, copy.page, bytes);
+                calls
+            }
+            Command::Run(run) => {
+                let (report, kernel_time) = self.codec.run(&run);
+                self.kernel_time += kernel_time;
+                let (page, report, is_withdrawn) = (run.page, Some(report), false);
+                self.answers.push(Event::Ran {
+                    page,
+                    report,
+                    is_withdrawn,
+                });
+                KERNEL_CALLS
+            }
+            Command::Pin(_) | Command::Release(_) => {
+                self.answers.push(Event::StockChanged);
+                0.0
+            }
+            Command::EndPaging { allows_gaps } => {
+                self.ending = Some(allows_gaps);
+                0.0
+            }
+            Command::Admit(_) => 0.0,
+        }
+    }
+}
