@@ -191,6 +191,7 @@ impl Export {
         arguments: fmt::Arguments,
         body: impl FnOnce(&mut Call) -> Outcome,
     ) -> CUresult {
+        crate::stall::wait_if_chosen(self.function());
         let mut call = match lock() {
             Ok(driver) => Call {
                 driver,

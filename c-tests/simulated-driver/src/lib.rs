@@ -26,6 +26,7 @@ mod ptx;
 mod report;
 mod scheduler;
 mod settings;
+mod stall;
 mod stream;
 mod work;
 

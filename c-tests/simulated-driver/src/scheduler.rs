@@ -13,7 +13,7 @@ use parking_lot::{Condvar, MutexGuard};
 
 use crate::clock::Clock;
 use crate::driver::{self, Driver, FINISHED};
-use crate::memory::{Actor, Bus, Fault, Owner, Purpose};
+use crate::memory::{Actor, Author, Bus, Fault, Owner, Purpose};
 use crate::stream::Role;
 use crate::work::Work;
 use crate::{Outcome, complain};
@@ -31,6 +31,8 @@ pub struct Queue {
     pub open: bool,
     /// Its own operations and all that they wait for.
     pub tail: Clock,
+    /// It has run ulms's search for addresses, so its copies are that search's.
+    searches: bool,
     operations: VecDeque<Operation>,
 }
 
@@ -38,6 +40,7 @@ struct Operation {
     work: Work,
     after: Clock,
     queued_at: u64,
+    thread: libc::pid_t,
     state: State,
 }
 
@@ -106,6 +109,7 @@ impl Driver {
             role,
             open: true,
             tail,
+            searches: false,
             operations: VecDeque::new(),
         };
         match spare {
@@ -131,7 +135,10 @@ impl Driver {
         let queue = &mut self.queues[index];
         queue.tail = after.clone();
         queue.tail.set(index, after.get(index) + 1);
+        queue.searches |= work.name() == "ulms_find_addresses";
         let operation = Operation {
+            // SAFETY: it takes no arguments.
+            thread: unsafe { libc::gettid() },
             work,
             after,
             queued_at: self.now,
@@ -182,6 +189,7 @@ impl Driver {
             work,
             after,
             queued_at,
+            thread,
             ..
         } = &self.queues[queue].operations[0];
         let actor = Actor {
@@ -193,6 +201,11 @@ impl Driver {
             after,
             settled,
             queued_at: *queued_at,
+            author: match work.purpose(&self.memory) {
+                Purpose::Move => Author::Pager,
+                _ if self.queues[queue].searches => Author::Search(*thread),
+                _ => Author::Program(*thread),
+            },
             is_copy: matches!(work, Work::Copy(_)),
             purpose: match work.purpose(&self.memory) {
                 Purpose::Move if !self.settings.checks_moves => Purpose::Other,

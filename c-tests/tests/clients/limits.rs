@@ -3,7 +3,9 @@
 use tempfile::TempDir;
 use ulms_c_tests::Run;
 
-use crate::harness::{BUDGET, MIB, assert_tidy, check_all, library, paged, plain};
+use crate::harness::{
+    BUDGET, MIB, assert_tidy, check_all, library, paged, paged_as_library, plain,
+};
 
 #[test]
 fn a_job_that_fits_pins_and_moves_nothing() {
@@ -11,6 +13,16 @@ fn a_job_that_fits_pins_and_moves_nothing() {
     assert_eq!(run.counter("peak_host_bytes"), 0);
     assert_eq!((run.stat("bytes_in"), run.stat("bytes_out")), (0, 0));
     assert_eq!(run.stat("launches"), 220);
+}
+
+#[test]
+fn nothing_slow_holds_up_a_launch_whose_pages_are_in_place() {
+    check_all(
+        ["beside/pinning", "beside/mapping", "beside/searching"],
+        |case| {
+            assert_tidy(&paged_as_library(case).driver("KERNEL_US", "0").succeed());
+        },
+    );
 }
 
 #[test]

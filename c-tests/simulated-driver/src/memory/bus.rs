@@ -25,6 +25,26 @@ pub struct Actor<'a> {
     pub queued_at: u64,
     pub is_copy: bool,
     pub purpose: Purpose,
+    pub author: Author,
+}
+
+/// Who queued an operation, and in which thread.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Author {
+    Program(libc::pid_t),
+    Search(libc::pid_t),
+    Pager,
+}
+
+impl Author {
+    /// A search waits for the work before it. It cannot for what other threads queue meanwhile, and
+    /// need not, since their calls put their own writes on record.
+    fn may_race_with(self, other: Self) -> bool {
+        matches!(
+            (self, other),
+            (Self::Search(one), Self::Program(two)) | (Self::Program(one), Self::Search(two)) if one != two
+        )
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,6 +65,7 @@ pub struct Access {
     position: u64,
     writes: bool,
     is_copy: bool,
+    author: Author,
 }
 
 impl Access {
@@ -59,6 +80,7 @@ impl Access {
     /// Two kernels may share memory on purpose, so only a race with a copy counts.
     fn conflicts_with(&self, other: &Self) -> bool {
         self.queue != other.queue
+            && !self.author.may_race_with(other.author)
             && (self.writes || other.writes)
             && (self.is_copy || other.is_copy)
             && self.range.start < other.range.end
@@ -80,6 +102,7 @@ impl Actor<'_> {
             position,
             writes,
             is_copy: self.is_copy,
+            author: self.author,
         };
         if let Some(old) = history
             .iter()

@@ -16,7 +16,7 @@ use cuda_sys_shim::cuda::*;
 pub use allocation::GraphMemory;
 use allocation::Pool;
 use backing::{Backing, Meter, Span};
-pub use bus::{Actor, Bus, Fault, Purpose};
+pub use bus::{Actor, Author, Bus, Fault, Purpose};
 use managed::Managed;
 pub use pointer::Attribute;
 pub use virtual_memory::GRANULARITY;
