@@ -26,14 +26,14 @@ tuning! {
     copies_in_flight: usize = 6,
     /// The same while packing, whose kernels start late when the program's own fill the GPU.
     copies_in_flight_when_packing: usize = 8,
-    /// Bytes queued for the host, and so how long a mapping may wait for the copy engine: under 1 ms.
-    outbound_bytes: u64 = 32 << 20,
+    /// Bytes queued for the host, and so how long a mapping may wait for the copy engine: about 1 ms.
+    outbound_bytes: u64 = 48 << 20,
     /// Mappings in a row. More would leave both directions of the link unattended.
     mappings_in_a_batch: usize = 8,
     /// Bytes of slots beyond the need, at most, so that pages can leave ahead of time.
     slots_ahead_bytes: u64 = 256 << 20,
-    /// Bytes that one fence may stand for, so that it never keeps much memory from moving.
-    batch_bytes: u64 = 16 << 20,
+    /// Pages' worth of bytes that one fence may stand for, so that it never keeps much memory from moving.
+    batch_pages: u64 = 8,
     /// Operations that one fence may stand for, for the same reason.
     batch_operations: usize = 128,
 
@@ -52,11 +52,13 @@ tuning! {
     /// Thousandths of the frames that the forecast may not fill, so that copies can run ahead.
     reserve_per_mille: usize = 15,
     /// Frames in that reserve, up to a twentieth of all, since a dead page keeps its frame for a while.
-    least_reserve: usize = 6,
-    /// Operations ahead for which the addresses of new blocks are foreseen, to keep their frames.
-    reuse_horizon: u64 = 512,
-    /// Vacant pages compared when one must give up its frame, which bounds the search.
-    spares_compared: usize = 64,
+    least_reserve: usize = 8,
+    /// Operations ahead at which the page of an expected block gets its frame: a few mappings' time.
+    backing_operations: u64 = 128,
+    /// Pages that must have become good victims before a plan is made again just to name them.
+    least_new_victims: u64 = 8,
+    /// Steps of planning that each of those pays for.
+    plan_work_per_victim: u64 = 1000,
     /// Empty sectors that would double a victim's distance: an all but empty page counts as needed
     /// 30% later. More would upset the order of fetches.
     empty_sectors_to_double: u64 = 210,
@@ -102,6 +104,10 @@ tuning! {
     most_buffers: usize = 12,
     /// Staging buffers with fewer than which the link stands idle for longer than packing saves.
     least_buffers: usize = 8,
+    /// Pages of overflow that repay one buffer, whose own frame adds to the overflow.
+    overflow_per_buffer: usize = 8,
+    /// Staging buffers for the smallest overflow, which leaves the link idle in any case.
+    buffers_for_small_overflow: usize = 3,
     /// Frames for each buffer, so that a small budget keeps its frames.
     frames_per_buffer: usize = 12,
     /// Evictions of each page in a trial: with two, it shows whether it changes.

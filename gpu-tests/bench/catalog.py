@@ -45,6 +45,7 @@ JOBS = {
     "lstm": Entry(2, FOR_ACTIVATIONS),
     "swin": Entry(4, FOR_ACTIVATIONS, ["torchvision"]),
     "smollm": Entry(4, FOR_ACTIVATIONS, [modelling("llama")]),
+    "ragged": Entry(4, FOR_ACTIVATIONS, [modelling("llama")], lengths_vary=True),
     "t5": Entry(4, FOR_ALL_STATE, [modelling("t5")], lengths_vary=True),
     "finetune": Entry(4, FOR_ALL_STATE, [modelling("qwen2")]),
     "trainer": Entry(

@@ -17,11 +17,13 @@ use super::link::Speeds;
 use super::worker::Worker;
 use super::{Observer, Outcome};
 
-/// The nanoseconds that the host takes for an operation, and the worker to notice something.
-const ISSUE: f64 = 8_000.0;
+/// The nanoseconds that the driver takes for an operation, and a framework if the trace does not say.
+const ISSUE: f64 = 4_000.0;
+const FRAMEWORK: f64 = 4_000.0;
+/// Those that the worker takes to notice something, and a waiting host to wake.
 const WAKE: f64 = 20_000.0;
 /// What an operation and its tensors cost the host besides, while paging, with cold caches.
-const TRACKING: f64 = 4_000.0;
+const TRACKING: f64 = 5_500.0;
 /// How many operations the host can be ahead of the GPU.
 const QUEUE_DEPTH: usize = 1000;
 
@@ -42,6 +44,7 @@ pub struct Machine {
     /// The bytes in use on the card and on the host, as last observed.
     memory: [u64; 2],
     host: f64,
+    has_host_times: bool,
     worker: Worker,
     /// GPU time that packing has taken from queued work, to be added to the next operation.
     delay: f64,
@@ -71,6 +74,7 @@ impl Machine {
             next_extent: 0,
             memory: [0; 2],
             host: 0.0,
+            has_host_times: false,
             worker: Worker::new(speeds),
             delay: 0.0,
             asleep: true,
@@ -150,7 +154,8 @@ impl Machine {
             None
         };
         let is_paging = self.engine.phase() != Phase::Fitting;
-        let issue = ISSUE + if is_paging { TRACKING } else { 0.0 };
+        let framework = if self.has_host_times { 0.0 } else { FRAMEWORK };
+        let issue = ISSUE + framework + if is_paging { TRACKING } else { 0.0 };
         self.wait_until((self.host + issue).max(room_at.unwrap_or(0.0)), observe);
         let unhindered = self.end();
         let in_place = match is_paging {
@@ -194,6 +199,7 @@ impl Machine {
             return Ok(0);
         };
         self.wake_worker();
+        let must_wait = self.engine.is_waiting(ticket);
         while self.engine.is_waiting(ticket) {
             let Some(time) = self.next_step() else {
                 bail!(
@@ -204,6 +210,9 @@ impl Machine {
             self.step_worker(time, observe);
         }
         self.tell(Event::Queued(ticket, position));
+        if must_wait {
+            self.wait_until(self.host + WAKE, observe);
+        }
         self.last = position;
         let pages = (operation.touches.iter()).flat_map(|it| pages_of(&it.range, self.page_bytes));
         let in_slots = pages.filter(|&page| !self.engine.is_resident(&(page..page + 1)));
@@ -212,6 +221,7 @@ impl Machine {
 
     /// The host does work of its own.
     pub fn work(&mut self, nanos: u64, observe: Observer<'_>) {
+        self.has_host_times = true;
         self.wait_until(self.host + nanos as f64, observe);
     }
 

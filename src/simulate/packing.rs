@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use ulms_core::engine::{Copy, Direction, Kernel, Packing, Report, Run};
 
 /// An H100 packs or unpacks this many bytes in a nanosecond while the link is busy, using all of the GPU.
-const KERNEL_SPEED: f64 = 220.0;
+const KERNEL_SPEED: f64 = 600.0;
 
 /// Two shares from a real run's statistics. With neither, pages move as they are.
 #[derive(Clone, Copy, clap::Args)]

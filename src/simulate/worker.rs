@@ -9,9 +9,9 @@ use super::Observer;
 use super::link::{Link, Speeds};
 use super::packing::Codec;
 
-/// In nanoseconds, as timed inside jobs that were paging.
-const GRANT: f64 = 44_000.0;
-const UNMAP: f64 = 37_000.0;
+/// In nanoseconds, as timed inside jobs that were paging: for a call, and for each of its pages.
+const GRANT: (f64, f64) = (16_000.0, 28_000.0);
+const UNMAP: f64 = 36_000.0;
 
 /// Planning, for each page, block and expected use.
 const PLANNING: f64 = 80.0;
@@ -108,7 +108,7 @@ impl Worker {
             Command::Map(page, extents) => {
                 self.answer(page);
                 let wait = self.link.drain(self.time, Direction::Out) - self.time;
-                wait + GRANT * extents.len() as f64
+                wait + GRANT.0 + GRANT.1 * extents.len() as f64
             }
             Command::Copy(copy) => {
                 let bytes = self.codec.bytes_of(&copy);

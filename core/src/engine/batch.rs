@@ -32,8 +32,8 @@ impl Batch {
         // An operation that holds no page more keeps nothing else from moving.
         self.bytes = (self.bytes).saturating_add(if holds_more { bytes } else { 0 });
         self.operations += 1;
-        let is_full =
-            self.bytes >= TUNING.batch_bytes || self.operations >= TUNING.batch_operations;
+        let is_full = self.bytes >= TUNING.batch_pages * page_bytes
+            || self.operations >= TUNING.batch_operations;
         if is_full {
             *self = Self::default();
         }
@@ -47,7 +47,7 @@ mod tests {
 
     #[test]
     fn only_new_pages_count_towards_its_size() {
-        let bytes = TUNING.batch_bytes / 4;
+        let bytes = 1024;
         let operations_until_full = |stride: u64| {
             let mut batch = Batch::default();
             (1..).find(|index| {
@@ -55,7 +55,7 @@ mod tests {
                 batch.add(&[Touch { range, dropped }], bytes)
             })
         };
-        assert_eq!(operations_until_full(bytes), Some(4));
+        assert_eq!(operations_until_full(bytes), Some(TUNING.batch_pages));
         assert_eq!(
             operations_until_full(0),
             Some(TUNING.batch_operations as u64)

@@ -151,7 +151,11 @@ impl Engine {
         });
         // A postponed order has yet to take the frame that the pager has counted for it.
         let unused = self.count(Tier::Card) - self.pager.frames_in_use();
-        let wanted = self.traffic.packer.buffers_wanted(frames).min(room);
+        let wanted = self
+            .traffic
+            .packer
+            .buffers_wanted(frames, self.pager.peak_pages().saturating_sub(frames))
+            .min(room);
         (self.traffic.packer).balance(wanted, unused, &mut self.traffic.stock);
         self.announce_capacity();
     }

@@ -103,8 +103,9 @@ impl Packer {
     }
 
     /// The buffers that are of use now: once packing has stopped, one for each packed page.
-    pub fn buffers_wanted(&self, frames: usize) -> usize {
-        let most = self.most_buffers(frames).min(self.loaded);
+    pub fn buffers_wanted(&self, frames: usize, overflow: usize) -> usize {
+        let repaid = (overflow / TUNING.overflow_per_buffer).max(TUNING.buffers_for_small_overflow);
+        let most = self.most_buffers(frames).min(self.loaded).min(repaid);
         match self.is_packing() {
             true => most,
             false => most.min(self.packed_pages.len()),

@@ -148,11 +148,6 @@ impl Engine {
         self.pager.pages_awaited(ticket)
     }
 
-    /// Whether some operation has yet to be admitted.
-    pub fn has_waiters(&self) -> bool {
-        !self.waiting.is_empty()
-    }
-
     /// Whether no page is moving.
     pub fn is_idle(&self) -> bool {
         self.pager.is_idle()

@@ -15,6 +15,7 @@
 //! - Every ticket becomes ready once the moves finish and the ready operations complete. An
 //!   expedited one needs only the moves.
 
+mod births;
 mod deaths;
 mod lifetimes;
 mod location;

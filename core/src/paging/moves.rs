@@ -99,8 +99,8 @@ impl Pager {
         self.refresh_plan();
         self.evict()
             .or_else(|| self.fetch_wanted())
-            .or_else(|| self.fetch_ahead())
             .or_else(|| self.back_wanted())
+            .or_else(|| self.bring_ahead())
             .or_else(|| {
                 if self.free_frames() < 0 {
                     self.discard_spare()
@@ -196,7 +196,7 @@ impl Pager {
     }
 
     fn discard_spare(&self) -> Choice {
-        self.best_spare().map(|id| (id, MoveKind::Discard))
+        self.best_spare().map(|(_, id)| (id, MoveKind::Discard))
     }
 
     /// Gives an idle page a frame, or else frees spare ones for it and for the rest of its batch.
@@ -340,15 +340,31 @@ impl Pager {
         }
     }
 
-    fn fetch_ahead(&mut self) -> Choice {
-        if !self.can_fetch() || !self.service.to_fetch.is_empty() || self.service.expedited {
+    /// Gives a frame to the page that is expected soonest, unless one that is expected sooner still
+    /// would lose its own.
+    fn bring_ahead(&mut self) -> Choice {
+        if !self.service.to_fetch.is_empty() || self.service.expedited {
             return None;
         }
-        let id = self.next_to_prefetch(self.room())?;
-        let choice = self.bring_in(id)?;
-        self.pages
-            .mark(id, |page| page.fetched_ahead = choice.0 == id);
-        Some(choice)
+        let to_fetch = self
+            .can_fetch()
+            .then(|| self.next_to_prefetch(self.room()))
+            .flatten();
+        let to_back = self.next_to_back().filter(|_| self.room() > 0);
+        let (distance, id) = to_fetch.into_iter().chain(to_back).min()?;
+        let wanted = self.service.frames_wanted() as isize;
+        if self.free_frames() > wanted {
+            let kind = arrival(&self.pages[id]);
+            self.pages
+                .mark(id, |page| page.fetched_ahead = kind == MoveKind::Fetch);
+            return Some((id, kind));
+        }
+        let tally = self.pages.tally();
+        if self.free_frames() + (tally.leaving - tally.evictions) as isize > wanted {
+            return None;
+        }
+        let (reuse, donor) = self.best_spare()?;
+        (reuse > distance).then_some((donor, MoveKind::Discard))
     }
 }
 

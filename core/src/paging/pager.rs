@@ -81,6 +81,11 @@ impl Pager {
         self.service.invalidate();
     }
 
+    /// The most pages that it expects to be live at once.
+    pub fn peak_pages(&self) -> usize {
+        self.plan.peak_pages
+    }
+
     /// How many pages it has.
     pub fn page_count(&self) -> usize {
         self.pages.len()
@@ -348,6 +353,9 @@ impl Pager {
             (page.moving, page.location) = (None, location);
             page.fetched_ahead &= page.has_frame();
         });
+        if location.is_none() {
+            self.plan.births.look_again();
+        }
         if !has_succeeded {
             self.service.invalidate();
             self.plan.invalidate();

@@ -8,6 +8,7 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
+use super::births::Births;
 use super::pages::PageId;
 use crate::forecast::{Fate, Outlook};
 use crate::tuning::TUNING;
@@ -23,12 +24,18 @@ pub(super) struct Plan {
     pub woken: usize,
     /// Steps taken by plans, until someone asks.
     pub work: u64,
+    /// The most pages expected to be live at once. It ignores small falls, so that it holds steady.
+    pub peak_pages: usize,
     /// Frames kept out of the forecast's reach, so that copies run ahead of the operations.
     pub reserve: usize,
     /// Pages that could give up their frames, furthest use first, with that distance.
     pub victims: VecDeque<(u64, PageId)>,
     /// How many of the first victims will have to go anyway.
     pub due: usize,
+    /// The last distance at which frames run short.
+    last_shortage: u64,
+    /// The distance by which there are new pages that will have to go, which only a new plan can name.
+    pub renew_at: u64,
     /// Pages to fetch, nearest use first, with that distance.
     pub fetches: VecDeque<(u64, PageId)>,
     /// The expected growth of live memory by each distance, in bytes.
@@ -37,8 +44,7 @@ pub(super) struct Plan {
     headroom: (u64, u64, i64),
     pub outlook: Outlook,
     pub fates: Vec<Option<Fate>>,
-    /// For each page, the distance at which a new block is expected in it.
-    pub reuse: Vec<u64>,
+    pub births: Births,
     /// During a sweep: the bytes that occupy frames until each distance.
     ending: Vec<i64>,
 }
@@ -93,7 +99,7 @@ impl Plan {
         // Victims from `kept` on have been used by now; spans that end after `horizon` are evicted.
         let (mut kept, mut horizon) = (self.victims.len(), far);
         let mut nearest_cut = u64::MAX;
-        self.due = 0;
+        (self.due, self.last_shortage) = (0, 0);
         for now in 0..=period {
             occupied -= core::mem::take(&mut self.ending[now as usize]);
             while kept > self.due && self.victims[kept - 1].0 <= now {
@@ -108,6 +114,7 @@ impl Plan {
                 }
             }
             while occupied > capacity {
+                self.last_shortage = now;
                 if self.due == kept || horizon <= now {
                     return nearest_cut.min(horizon);
                 }
@@ -127,6 +134,17 @@ impl Plan {
             }
         }
         nearest_cut
+    }
+
+    /// Sets `renew_at` to when `bytes` will have been left idle that are not needed before `horizon`.
+    pub fn await_victims(&mut self, horizon: u64, mut bytes: u64) {
+        let spans = (self.outlook.spans.iter()).take_while(|span| span.start < self.last_shortage);
+        let mut victims = spans.filter(|span| span.end >= horizon && !span.is_last);
+        let last = victims.find(|span| {
+            bytes = bytes.saturating_sub(span.bytes);
+            bytes == 0
+        });
+        self.renew_at = last.map_or(u64::MAX, |span| span.start);
     }
 
     pub fn trace_growth(&mut self, inflation: f64) {

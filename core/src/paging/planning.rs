@@ -51,9 +51,11 @@ impl Pager {
         if !plan.valid
             || (plan.touched > plan.lasts_for && plan.woken > self.frames / 16)
             || self.clock - plan.made_at > longest
+            || (self.clock - plan.made_at > plan.renew_at && plan.due == 0)
         {
             self.make_plan();
         }
+        self.plan.births.pass(self.clock - self.plan.made_at);
     }
 
     /// Gives each page the fate of its blocks. Returns how much more memory they take than their size.
@@ -77,46 +79,44 @@ impl Pager {
         (pages as f64 * self.geometry.page_bytes() as f64 / block_bytes).clamp(1.0, 2.0)
     }
 
-    fn expect_reuse(&mut self) {
-        let plan = &mut self.plan;
-        plan.reuse.clear();
-        plan.reuse.resize(self.pages.id_limit(), u64::MAX);
-        for span in plan
-            .outlook
-            .spans
-            .iter()
-            .rev()
-            .filter(|span| span.is_first && span.start < TUNING.reuse_horizon)
-        {
-            let numbers = self
-                .geometry
-                .numbers(&(span.address..span.address.saturating_add(span.bytes)));
-            for id in numbers.map_while(|number| self.pages.find(number)) {
-                plan.reuse[id as usize] = span.start;
-            }
-        }
+    fn expect_births(&mut self) {
+        let (plan, pages) = (&mut self.plan, &self.pages);
+        let spans = plan.outlook.spans.iter().filter(|span| span.is_first);
+        let births = spans.flat_map(|span| {
+            let numbers =
+                (self.geometry).numbers(&(span.address..span.address.saturating_add(span.bytes)));
+            (numbers.map_while(|number| pages.find(number))).map(|id| (span.start, id))
+        });
+        plan.births
+            .expect(births, pages.id_limit(), plan.outlook.period);
     }
 
-    /// Of the oldest idle pages with a frame and no data, the one least likely to be used soon.
-    pub(super) fn best_spare(&self) -> Option<PageId> {
-        let elapsed = self.clock - self.plan.made_at;
-        let spares = self.pages.list(List::Spare).take(TUNING.spares_compared);
-        let idle = spares.filter(|&id| !self.is_busy(&self.pages[id]));
-        idle.min_by_key(|&id| {
+    /// Of the idle pages with a frame and no data, the one least likely to be used soon, with the
+    /// planned distance of that use.
+    pub(super) fn best_spare(&self) -> Option<(u64, PageId)> {
+        let idle = (self.pages.list(List::Spare)).filter(|&id| !self.is_busy(&self.pages[id]));
+        let distance = |id| {
             let age = self.clock - self.pages[id].touched_at;
-            let expected = self
-                .plan
-                .reuse
-                .get(id as usize)
-                .and_then(|at| at.checked_sub(elapsed));
-            Reverse(expected.unwrap_or(age))
+            (self.plan.births.next_in(id))
+                .unwrap_or(self.plan.period() + self.clock - self.plan.made_at + age)
+        };
+        idle.map(|id| (distance(id), id))
+            .min_by_key(|&(distance, _)| Reverse(distance))
+    }
+
+    /// The nearest page with no memory in which a block is expected soon, with that distance.
+    pub(super) fn next_to_back(&mut self) -> Option<(u64, PageId)> {
+        let horizon = self.clock - self.plan.made_at + TUNING.backing_operations;
+        self.plan.births.first_lacking(horizon, |id| {
+            let page = &self.pages[id];
+            page.exists && page.location.is_none() && page.moving.is_none() && !page.claimed
         })
     }
 
     fn make_plan(&mut self) {
         self.plan.outlook.smallest_span = self.geometry.page_bytes() / 256;
         self.forecast.predict(&mut self.plan.outlook);
-        self.expect_reuse();
+        self.expect_births();
         let inflation = self.assign_fates();
         let page_bytes = self.geometry.page_bytes() as i64;
         let plan = &mut self.plan;
@@ -143,8 +143,8 @@ impl Pager {
             let fate = plan.fates[id as usize]
                 .unwrap_or_else(|| Fate::by_idleness(self.clock - page.touched_at));
             // A new block in the rest of the page needs it just as much.
-            let fate = match plan.reuse[id as usize] {
-                sooner if sooner < fate.distance() => Fate::Used(sooner),
+            let fate = match plan.births.next_in(id) {
+                Some(sooner) if sooner < fate.distance() => Fate::Used(sooner),
                 _ => fate,
             };
             if wants_frame(page) {
@@ -160,6 +160,10 @@ impl Pager {
 
         let peak = in_use * page_bytes + plan.growth.iter().max().unwrap_or(&0);
         let frames = self.frames.saturating_sub(self.pages.tally().fixed_frames);
+        let peak_pages = (peak / page_bytes) as usize;
+        if peak_pages > plan.peak_pages || peak_pages < plan.peak_pages / 8 * 7 {
+            plan.peak_pages = peak_pages;
+        }
         plan.reserve = if peak > self.frames as i64 * page_bytes {
             (frames * TUNING.reserve_per_mille / 1000).max(TUNING.least_reserve.min(frames / 20))
         } else {
@@ -182,6 +186,11 @@ impl Pager {
             (frames - plan.reserve) as i64 * page_bytes,
             page_bytes,
             inflation,
+        );
+        plan.await_victims(
+            horizon,
+            (work as u64 / TUNING.plan_work_per_victim).max(TUNING.least_new_victims)
+                * page_bytes as u64,
         );
         plan.fetches.truncate(
             plan.fetches
@@ -237,7 +246,7 @@ impl Pager {
     }
 
     /// The page to fetch next, if `room` frames are enough for it and for what is needed sooner.
-    pub(super) fn next_to_prefetch(&mut self, room: isize) -> Option<PageId> {
+    pub(super) fn next_to_prefetch(&mut self, room: isize) -> Option<(u64, PageId)> {
         while let Some(&(distance, id)) = self.plan.fetches.front().filter(|_| room > 0) {
             let page = &self.pages[id];
             let is_wanted =
@@ -249,7 +258,7 @@ impl Pager {
             } else {
                 let page_bytes = self.geometry.page_bytes() as i64;
                 return (self.plan.headroom(self.clock, distance) < room as i64 * page_bytes)
-                    .then_some(id);
+                    .then_some((distance, id));
             }
         }
         None

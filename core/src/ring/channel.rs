@@ -178,7 +178,7 @@ impl<T, W: Waiter> ChannelWith<T, W> {
 
     #[inline]
     fn push(&self, value: T) -> Result<(), PushError<T>> {
-        if self.ring.push_noting_sleepers(value)? == Sleepers::Waiting {
+        if self.ring.push_noting_sleepers(value, |it| it)? == Sleepers::Waiting {
             self.receivers.ring();
         }
         Ok(())

@@ -69,6 +69,8 @@ impl Sleepers {
     }
 }
 
+/// The stamp comes first, so that a short variant of a long value shares its cache line.
+#[repr(C)]
 struct Slot<T> {
     stamp: AtomicUsize,
     /// Initialised while the stamp has [`FILLED`]. Only the claimant of the stamp's position
@@ -138,7 +140,14 @@ impl<T> Ring<T> {
     /// Adds `value` at the back.
     #[inline]
     pub fn push(&self, value: T) -> Result<(), PushError<T>> {
-        self.push_noting_sleepers(value).map(drop)
+        self.push_noting_sleepers(value, |it| it).map(drop)
+    }
+
+    /// Adds the value that `make` gives, which is called only if there is room, and builds it in
+    /// place. The slot is busy meanwhile, so it must be quick and must not panic.
+    #[inline]
+    pub fn push_with<F: FnOnce() -> T>(&self, make: F) -> Result<(), PushError<F>> {
+        self.push_noting_sleepers(make, |make| make()).map(drop)
     }
 
     /// Takes the item at the front.
@@ -154,7 +163,11 @@ impl<T> Ring<T> {
     }
 
     #[inline]
-    pub(super) fn push_noting_sleepers(&self, value: T) -> Result<Sleepers, PushError<T>> {
+    pub(super) fn push_noting_sleepers<V>(
+        &self,
+        value: V,
+        make: impl FnOnce(V) -> T,
+    ) -> Result<Sleepers, PushError<V>> {
         loop {
             // Acquire: pairs with `close`. The position is a guess, which the claim confirms.
             let tail = self.tail.load(Acquire);
@@ -173,7 +186,7 @@ impl<T> Ring<T> {
             if claim(&self.tail, tail, next) {
                 // SAFETY: the stamp says that the slot awaits this position, and we claimed it.
                 slot.value
-                    .with_mut(|cell| unsafe { cell.write(MaybeUninit::new(value)) });
+                    .with_mut(|cell| unsafe { cell.write(MaybeUninit::new(make(value))) });
                 // Release: hands the value to the pop of this position.
                 slot.stamp.store(position | FILLED, Release);
                 return Ok(Sleepers::of(tail));
@@ -253,7 +266,7 @@ impl<T> Ring<T> {
 
     /// `None` if it is worth another try.
     #[cold]
-    fn why_no_room(&self, tail: usize) -> Option<fn(T) -> PushError<T>> {
+    fn why_no_room<V>(&self, tail: usize) -> Option<fn(V) -> PushError<V>> {
         let head = read_other_end(&self.head) & !FLAGS;
         // Relaxed: `Full` needs only that the ring was open when `tail` was read, and `Busy`
         // promises nothing.

@@ -21,14 +21,15 @@ use super::tiers::Tiers;
 use crate::driver::{self, Context};
 use crate::runtime::{self, settings};
 
-/// About 10 ms of launches and their tensors, which outlasts the making of a plan.
-const RING_CAPACITY: usize = 4096;
+/// About 5 ms of launches and their tensors, which outlasts the making of a plan.
+const RING_CAPACITY: usize = 2048;
 /// The lock is mostly held for microseconds, and being put to sleep and woken takes longer than this.
 const SPIN: Duration = Duration::from_micros(40);
 
 pub type Touches = SmallList<Touch, 8>;
 
-/// What launching threads have to tell.
+/// What launching threads have to tell. The tag comes first, beside the fields of a short one.
+#[repr(u8)]
 pub enum Message {
     /// An operation's kind, and the touches whose pages it has latched.
     Started(u64, Touches, Position),
@@ -145,18 +146,26 @@ impl Device {
 
     /// Takes no lock, unless the worker has fallen a whole ring behind.
     #[inline]
-    pub fn send(&self, mut message: Message) {
-        let is_awaited = matches!(message, Message::Fence(_));
+    pub fn send(&self, mut message: impl FnOnce() -> Message) {
         let ring = self.ring.get_or_init(|| Ring::new(RING_CAPACITY));
-        while let Err(PushError::Full(back) | PushError::Busy(back)) = ring.push(message) {
+        while let Err(PushError::Full(back) | PushError::Busy(back)) = ring.push_with(message) {
             drop(self.lock());
             message = back;
         }
-        if is_awaited {
-            // SeqCst: pairs with the fence in `sleep`. Other messages can wait for the next one.
-            fence(SeqCst);
-        }
-        // Relaxed, both: the fence does the ordering.
+        self.wake_if_asleep();
+    }
+
+    /// Other messages can wait for the next one if the worker just misses them, but this cannot.
+    pub fn send_fence(&self, sent: Fence) {
+        self.send(|| Message::Fence(sent));
+        // SeqCst: pairs with the fence in `sleep`.
+        fence(SeqCst);
+        self.wake_if_asleep();
+    }
+
+    #[inline]
+    fn wake_if_asleep(&self) {
+        // Relaxed, both: `send_fence` does the ordering.
         if self.is_asleep.load(Relaxed) && self.is_asleep.swap(false, Relaxed) {
             self.wake();
         }
@@ -271,7 +280,7 @@ impl Device {
     pub fn sleep(&self, timeout: Duration) {
         // Relaxed, both: the fence does the ordering.
         self.is_asleep.store(true, Relaxed);
-        // SeqCst: pairs with the fence in `send`; each side writes, then reads the other's.
+        // SeqCst: pairs with the one in `send_fence`; each side writes, then reads the other's.
         fence(SeqCst);
         if !self.lock().has_news {
             std::thread::park_timeout(timeout);

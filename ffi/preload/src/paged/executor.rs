@@ -23,6 +23,11 @@ use crate::statistics::counters;
 /// A kernel that has not started by now may be stuck behind one that waits for the host.
 const KERNEL_PATIENCE: Duration = Duration::from_millis(250);
 
+/// One that has not reported by now may have failed.
+const KERNEL_SILENCE: Duration = Duration::from_millis(5);
+/// Each question takes a lock of the driver's that the program's launches need too.
+const POLL_BETWEEN_COMMANDS: Duration = Duration::from_micros(30);
+
 #[derive(Default)]
 pub struct Executor {
     /// The one in which it works on the device.
@@ -39,6 +44,9 @@ pub struct Executor {
     answers: Vec<Event<'static>>,
     error: Option<CUresult>,
     last_look: Option<Instant>,
+    polled_at: Option<Instant>,
+    /// The last step had a command.
+    has_acted: bool,
     /// The engine's proposal to end paging, with whether it allows gaps.
     pub ending: Option<bool>,
 }
@@ -49,7 +57,8 @@ pub struct Look {
     pub has_acted: bool,
     /// Some work has finished or been fenced, so more is likely soon.
     pub has_answered: bool,
-    /// Launches are going on, or wait.
+    pub has_waiters: bool,
+    /// Launches are going on.
     pub is_in_use: bool,
     pub tidy_at: Option<Instant>,
 }
@@ -58,8 +67,15 @@ impl Executor {
     /// Tells the engine what has finished, and carries out one command. Fails, with no new command,
     /// if an earlier one has: the same would come straight back.
     pub fn step(&mut self, device: &'static Device, may_copy: bool) -> Result<Look> {
-        self.poll_fences();
-        self.poll_moves();
+        if !self.has_acted
+            || self
+                .polled_at
+                .is_none_or(|at| at.elapsed() > POLL_BETWEEN_COMMANDS)
+        {
+            self.poll_fences();
+            self.poll_moves();
+            self.polled_at = Some(Instant::now());
+        }
         self.context = (self.context).or_else(|| contexts::on(device.ordinal).ok());
         let (mut control, guard, now) = (device.lock(), enter(), Instant::now());
         let passed = now - self.last_look.replace(now).unwrap_or(now);
@@ -74,10 +90,12 @@ impl Executor {
                 None
             }
         };
+        self.has_acted = command.is_some();
         let look = Look {
+            has_waiters: device.waiters.load(Relaxed) > 0,
             has_acted: command.is_some(),
             has_answered,
-            is_in_use: std::mem::take(&mut control.has_news) || control.engine.has_waiters(),
+            is_in_use: std::mem::take(&mut control.has_news),
             tidy_at: control.tidy_at,
         };
         let is_awaited = self.error.is_some() || (has_answered && control.watchers > 0);
@@ -149,7 +167,13 @@ impl Executor {
         }
         for (run, buffer, launched_at) in std::mem::take(&mut self.kernels) {
             let is_late = || launched_at.elapsed() > KERNEL_PATIENCE;
-            match buffer.context.has_reached(buffer.event) {
+            // Its mailbox can be read without the driver.
+            let may_have_ended =
+                buffer.report().is_some() || launched_at.elapsed() > KERNEL_SILENCE;
+            match may_have_ended
+                .then(|| buffer.context.has_reached(buffer.event))
+                .unwrap_or(Ok(false))
+            {
                 Ok(true) => self.answer_run(&run, Some(buffer), false),
                 Ok(false) if is_late() && buffer.withdraw() => {
                     self.withdrawn.push((run.staging.buffer, buffer));

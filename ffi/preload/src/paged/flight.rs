@@ -128,10 +128,10 @@ impl Flight {
             if is_listed && gpu.device.latches.take(&touches, &enter()) {
                 let position = flight.join(gpu, queue, &touches, false);
                 gpu.device
-                    .send(Message::Started(request.kind, touches, position));
+                    .send(|| Message::Started(request.kind, touches, position));
             } else if let Some(ticket) = request.wait_on(gpu, &touches)? {
                 let position = flight.join(gpu, queue, &touches, !is_listed);
-                gpu.device.send(Message::Queued(ticket, position));
+                gpu.device.send(|| Message::Queued(ticket, position));
             }
         }
         // Work that touches no page may still write a table, and so must be waited for.
@@ -168,7 +168,7 @@ impl Drop for Flight {
             let is_urgent =
                 || *is_due || device.waiters.load(Relaxed) > 0 || captures::is_any_under_way();
             if let Some(fence) = lane.finish(is_urgent) {
-                device.send(Message::Fence(fence));
+                device.send_fence(fence);
             }
         }
     }
@@ -194,7 +194,7 @@ impl Claims {
         let mut flight = Flight::default();
         for (gpu, ticket) in self.0.drain(..) {
             let position = flight.join(gpu, queue, &[], true);
-            gpu.device.send(Message::Queued(ticket, position));
+            gpu.device.send(|| Message::Queued(ticket, position));
         }
     }
 }

@@ -179,7 +179,7 @@ pub fn block_created(range: Range<u64>) {
 fn send_created(range: &Range<u64>) -> bool {
     let send = |gpu: &Gpu| {
         tables::of(gpu.device.ordinal).clear(range);
-        gpu.device.send(Message::Created(range.clone()));
+        gpu.device.send(|| Message::Created(range.clone()));
     };
     gpu::at(range.start).map(send).is_ok()
 }
@@ -205,6 +205,6 @@ pub fn block_dropped(range: Range<u64>) {
         && GATE.is_paging()
         && let Ok(gpu) = gpu::at(range.start)
     {
-        gpu.device.send(Message::Dropped(range));
+        gpu.device.send(|| Message::Dropped(range));
     }
 }

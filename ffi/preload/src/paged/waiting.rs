@@ -11,7 +11,7 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::engine::{Engine, Event};
 use ulms_core::paging::Ticket;
 
-use super::device::{Control, Message};
+use super::device::Control;
 use super::gpu::{self, Gpu};
 use super::lanes::{self, Lane};
 use super::patience::{PATIENCE, POLL};
@@ -32,7 +32,7 @@ pub fn close_lanes(is_chosen: impl Fn(&Lane) -> bool) -> Backlog {
     for lane in lanes::all().into_iter().filter(|lane| is_chosen(lane)) {
         let queued = lane.queued();
         if let Some((fence, gpu)) = lane.close().zip(gpu::get(lane.device).ok()) {
-            gpu.device.send(Message::Fence(fence));
+            gpu.device.send_fence(fence);
         }
         backlog.extend((lane.finished() < queued).then_some((lane, queued)));
     }

@@ -12,6 +12,8 @@ use crate::{captures, runtime};
 
 /// The pause between looks at the GPU grows from this while nothing happens.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
+/// The same while no launch waits, since each look slows those that are being made.
+const USUAL_PAUSE: Duration = Duration::from_micros(60);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 const IDLE_PAUSE: Duration = Duration::from_secs(3600);
 
@@ -92,8 +94,10 @@ fn turn(gpu: &'static Gpu, executor: &mut Executor, last_event: &mut Instant) ->
         // A thread that allocates has the space, and may be waiting for the executor.
         let tidied = runtime::try_lock(&gpu.space).map(|mut space| tidying::tidy(gpu, &mut space));
         tidied.map_or(Rest::Pause(LONGEST_PAUSE), |()| Rest::None)
-    } else if executor.is_watching() || look.is_in_use || quiet < LONGEST_PAUSE {
+    } else if look.has_waiters {
         Rest::Pause((quiet / 32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+    } else if executor.is_watching() || look.is_in_use || quiet < LONGEST_PAUSE {
+        Rest::Pause((quiet / 32).clamp(USUAL_PAUSE, LONGEST_PAUSE))
     } else {
         Rest::Sleep(look.tidy_at.map_or(IDLE_PAUSE, |at| at - now))
     }
