@@ -4,7 +4,7 @@
 // Usage: on_cpu PAGE_FILE KEY_FILE SECTORS PACKED_FILE. It packs the page, checks that unpacking
 // restores it, writes the packed bytes, and prints their number and the fingerprint.
 
-#include <math.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +12,7 @@
 
 typedef struct { unsigned x, y, z, w; } uint4;
 typedef struct { unsigned arrived, round; } Barrier;
-enum { THREADS = 128, STACK_BYTES = 1 << 16 };
+enum { THREADS = 256, STACK_BYTES = 1 << 16 };
 
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, threads[THREADS];
@@ -35,32 +35,54 @@ static int __syncthreads_or(int value) {
     return value;
 }
 
-static unsigned long long shuffle(unsigned long long value, unsigned lane) {
+// Returns what each lane of the warp has passed.
+static const unsigned long long *exchange(unsigned long long value) {
     static unsigned long long values[2][THREADS];
     unsigned turn = warp_barriers[threadIdx.x / 32].round % 2;
     values[turn][threadIdx.x] = value;
     __syncwarp();
-    return values[turn][threadIdx.x / 32 * 32 + lane % 32];
+    return values[turn] + threadIdx.x / 32 * 32;
 }
 
-static unsigned __clz(unsigned value) { return value ? (unsigned)__builtin_clz(value) : 32; }
+static unsigned ballot(unsigned value) {
+    const unsigned long long *values = exchange(value);
+    unsigned votes = 0;
+    for (unsigned lane = 0; lane < 32; lane++) votes |= (unsigned)(values[lane] != 0) << lane;
+    return votes;
+}
+
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    unsigned long long both = (unsigned long long)high << 32 | low;
+    unsigned word = 0;
+    for (unsigned byte = 0; byte < 4; byte++) word |= (both >> 8 * (choices >> 4 * byte & 7) & 0xff) << 8 * byte;
+    return word;
+}
+
+static unsigned blend(unsigned mask, unsigned where_set, unsigned elsewhere) {
+    return (mask & where_set) | (~mask & elsewhere);
+}
+
+static unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
+static unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 static uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return (uint4){x, y, z, w}; }
 
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
 #define KERNEL static
-#define __shfl_sync(mask, value, lane) ((__typeof__(value))shuffle(value, lane))
+#define __shfl_sync(mask, value, lane) ((__typeof__(value))exchange(value)[(lane) % 32])
 #define __shfl_xor_sync(mask, value, step) __shfl_sync(mask, value, threadIdx.x ^ (step))
 #define __shfl_up_sync(mask, value, step) __shfl_sync(mask, value, threadIdx.x - (step))
 #define __funnelshift_l(low, high, by) ((u32)(((u64)(high) << 32 | (low)) << (by) % 32 >> 32))
 #define __funnelshift_r(low, high, by) ((u32)(((u64)(high) << 32 | (low)) >> (by) % 32))
-#define __ffs __builtin_ffs
+#define __any_sync(mask, value) (ballot(value) != 0)
+#define __ballot_sync(mask, value) ballot(value)
 #define __ldg(pointer) (*(pointer))
-#define __log2f log2f
 #define __nanosleep(time) abort()
+#define __popc __builtin_popcount
 #define __threadfence()
 #define __threadfence_system()
+#define add_and_release __sync_fetch_and_add
 #define atomicAdd __sync_fetch_and_add
 #define atomicOr __sync_fetch_and_or
 #pragma GCC diagnostic ignored "-Wunknown-pragmas"
@@ -109,7 +131,7 @@ static void load(const char *path, void *to, size_t most) {
 int main(int count, char **arguments) {
     CHECK(count == 5);
     load(arguments[1], page, PAGE_BYTES);
-    load(arguments[2], (char *)staging + CAPACITY + sizeof(Mailbox), PAGE_BYTES / 32);
+    load(arguments[2], (char *)staging + CAPACITY + offsetof(Tail, key), PAGE_BYTES / 32);
     sectors = strtoull(arguments[3], NULL, 0);
     launch(pack, 0);
     Mailbox report = mailbox;

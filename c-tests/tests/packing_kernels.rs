@@ -22,7 +22,6 @@ struct Packed {
 fn round_trip(start: &[u8], key_seed: u64) -> Packed {
     let program = CProgram::new("packing/on_cpu.c")
         .arg("-fno-strict-aliasing")
-        .arg("-lm")
         .build();
     let directory = tempfile::tempdir().unwrap();
     let [page, key, packed] = ["page", "key", "packed"].map(|name| directory.path().join(name));
@@ -71,23 +70,35 @@ fn normal(random: &mut Rng) -> u64 {
     (sum as f32).to_bits().into()
 }
 
+/// The same for a 16-bit one, but for its scale.
+fn float16(random: &mut Rng) -> u64 {
+    random.u64(..) & 0x83ff | (normal(random) >> 13 & 0x7c00)
+}
+
 type Class = (&'static str, usize, f64, fn(&mut Rng) -> u64);
 
 /// Each with its elements' bytes, and the most of its size that may be left.
-const CLASSES: [Class; 14] = [
+const CLASSES: [Class; 17] = [
     ("floats", 4, 0.85, normal),
     ("rectified", 4, 0.45, |random| {
         Some(normal(random))
             .filter(|bits| bits >> 31 == 0)
             .unwrap_or(0)
     }),
-    ("bfloat16", 2, 0.68, |random| normal(random) >> 16),
+    ("bfloat16", 2, 0.69, |random| normal(random) >> 16),
+    ("half dropped, signs kept", 2, 0.44, |random| {
+        normal(random) >> 16 & if random.bool() { 0x8000 } else { 0xffff }
+    }),
+    ("rectified 16-bit floats", 2, 0.48, |random| {
+        u64::from(random.bool()) * (float16(random) & 0x7fff)
+    }),
+    ("exponents that wrap around", 2, 0.72, |random| {
+        (normal(random) >> 16) + (128 << 7)
+    }),
     ("widened bfloat16", 4, 0.35, |random| {
         normal(random) & 0xffff_0000
     }),
-    ("16-bit floats", 2, 0.87, |random| {
-        random.u64(..) & 0x83ff | (normal(random) >> 13 & 0x7c00)
-    }),
+    ("16-bit floats", 2, 0.88, float16),
     ("indices", 8, 0.29, |random| random.u64(..12544)),
     ("masks", 1, 0.14, |random| random.bool().into()),
     ("zeros", 4, 0.0, |_| 0),
@@ -134,6 +145,26 @@ fn classes_may_meet_at_any_byte() {
 }
 
 #[test]
+fn any_share_of_any_bits_may_be_forced() {
+    let (random, mut page) = (&mut Rng::with_seed(5), Vec::new());
+    while page.len() < PAGE_BYTES / 2 {
+        let (_, width, _, element) = CLASSES[random.usize(..CLASSES.len())];
+        let masks = [0, 0x8000, 0x8000_0000, 0xffff, 0x807f_807f, random.u64(..)];
+        let (kept, share) = (random.choice(masks).unwrap(), random.f64().powi(3));
+        let set = random.choice([0, 0, !kept]).unwrap();
+        page.extend(data(random.u64(..), width, BLOCK_BYTES, |random| {
+            let bits = element(random);
+            if random.f64() < share {
+                bits & kept | set
+            } else {
+                bits
+            }
+        }));
+    }
+    assert!(round_trip(&page, 0).bytes < page.len());
+}
+
+#[test]
 fn a_page_that_does_not_fit_is_only_measured() {
     let page = data(3, 8, PAGE_BYTES, |random| random.u64(..));
     assert_eq!(round_trip(&page, 0).bytes, PAGE_BYTES + DIRECTORY_BYTES);
@@ -146,12 +177,13 @@ fn each_part_of_the_fingerprint_notices_each_change() {
     assert_eq!(round_trip(&page, 0).fingerprint, fingerprint);
     let differs = |other: Packed| (0..4).all(|part| other.fingerprint[part] != fingerprint[part]);
     assert!(differs(round_trip(&page, 1)));
-    let changes: [fn(&mut [u8]); 5] = [
+    let changes: [fn(&mut [u8]); 6] = [
         |page| page[0] ^= 1,
         |page| page[SECTOR_BYTES - 1] ^= 0x80,
         |page| page[..32].rotate_left(16),
         |page| page[..1024].rotate_left(512),
-        |page| page.rotate_left(BLOCK_BYTES),
+        |page| page[..2 * BLOCK_BYTES].rotate_left(BLOCK_BYTES),
+        |page| page.rotate_left(2 * BLOCK_BYTES),
     ];
     for change in changes {
         let mut changed = page.clone();

@@ -1,11 +1,11 @@
 //! Twins of the packing kernels. This encoder makes the plainest choices that the format allows:
-//! 32-bit elements, flagged zeros, and no listed exponent.
+//! words that are zero are flagged, and every plane of the others is stored.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use ulms_core::packing::format::{
-    self, BLOCK_BYTES, ESCAPE, LENGTH_BITS, SIZE_BITS, STREAMS, UNIT_BYTES,
+    self, BLOCK_BYTES, ELEMENTS, OWN_FLAGS, SAME_FLAGS, SIZE_BITS, UNIT_BYTES, transpose, word_of,
 };
 use ulms_core::packing::most_packed_bytes;
 use ulms_core::paging::Sectors;
@@ -13,12 +13,8 @@ use ulms_core::paging::Sectors;
 use crate::memory::{Bus, Fault};
 use crate::module::Launch;
 
-const BLOCKS_IN_THREAD_BLOCK: u64 = 4;
-const COUNTER_BYTES: usize = 48;
-/// With this many heads the escape is the last one: 0b111, a 1 for the second half, and a 1 that
-/// ends the unary part.
-const HEADS: u64 = ESCAPE as u64 + 1;
-const ESCAPE_CODE: (u64, u32) = (0b11111, 5);
+const BLOCKS_IN_THREAD_BLOCK: u64 = 8;
+const COUNTER_BYTES: usize = 128;
 
 /// A launch that packs or unpacks.
 struct Task {
@@ -127,53 +123,47 @@ fn encode(block: &[u8; BLOCK_BYTES]) -> Vec<u8> {
         return Vec::new();
     }
     let words = block.as_chunks().0;
-    let elements = |stream| {
-        let units = words.chunks(UNIT_BYTES / 4).skip(stream).step_by(STREAMS);
-        units
-            .flatten()
-            .map(|word| element(u32::from_le_bytes(*word).into()))
-    };
-    let header = [
-        (0, 2),
-        (1, 1),
-        (1, 1),
-        (HEADS, 4),
-        (0, 8),
-        (23, 16),
-        (0, 64),
-        (0, 64),
-    ];
-    let lengths = (0..STREAMS).map(|stream| {
-        (
-            elements(stream).map(|(_, bits)| u64::from(bits)).sum(),
-            LENGTH_BITS,
-        )
-    });
-    let (mut bytes, mut pending, mut pending_bits) =
-        (Vec::with_capacity(2 * BLOCK_BYTES), 0u128, 0);
-    let fields = header
-        .into_iter()
-        .chain(lengths)
-        .chain((0..STREAMS).flat_map(elements));
-    fields.for_each(|(value, bits)| {
-        pending |= u128::from(value) << pending_bits;
-        pending_bits += bits;
-        if pending_bits >= 64 {
-            bytes.extend_from_slice(&(pending as u64).to_le_bytes());
-            (pending, pending_bits) = (pending >> 64, pending_bits - 64);
+    let all = (0..ELEMENTS).map(|element| u32::from_le_bytes(words[word_of(element)]));
+    let mut present: Vec<u32> = all.clone().filter(|word| *word != 0).collect();
+    let count = present.len();
+    present.resize(count.next_multiple_of(32), 0);
+    let (groups, _) = present.as_chunks_mut();
+    groups.iter_mut().for_each(transpose);
+
+    let mut writer = Writer::default();
+    for (presence, planes) in [(OWN_FLAGS, 16..32), (SAME_FLAGS, 0..16)] {
+        writer.put(0xffff | presence << 28, 32);
+        if presence == OWN_FLAGS {
+            all.clone()
+                .for_each(|word| writer.put((word != 0).into(), 1));
         }
-    });
-    bytes.extend_from_slice(&(pending as u64).to_le_bytes());
+        for plane in planes {
+            for (index, group) in groups.iter().enumerate() {
+                writer.put(group[plane], (count - 32 * index).min(32));
+            }
+        }
+        writer.put(0, (32 - writer.pending_bits) % 32);
+    }
+    let mut bytes = writer.bytes;
     bytes.resize(bytes.len().next_multiple_of(UNIT_BYTES), 0);
     bytes
 }
 
-/// Its bits, and their number.
-fn element(word: u64) -> (u64, u32) {
-    let (escape, escape_bits) = ESCAPE_CODE;
-    let fields = (word >> 23 & 0xff) | (word & 0x7f_ffff) << 8 | (word & 1 << 31);
-    match word {
-        0 => (0, 1),
-        _ => ((fields << escape_bits | escape) << 1 | 1, 33 + escape_bits),
+#[derive(Default)]
+struct Writer {
+    bytes: Vec<u8>,
+    pending: u64,
+    pending_bits: usize,
+}
+
+impl Writer {
+    fn put(&mut self, value: u32, bits: usize) {
+        self.pending |= u64::from(value) << self.pending_bits;
+        self.pending_bits += bits;
+        if self.pending_bits >= 32 {
+            self.bytes.extend((self.pending as u32).to_le_bytes());
+            self.pending >>= 32;
+            self.pending_bits -= 32;
+        }
     }
 }

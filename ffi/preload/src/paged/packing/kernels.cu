@@ -1,5 +1,6 @@
 // Packs a page into a staging buffer, and unpacks it again. core/src/packing/format.rs states the
-// format. One warp handles one block. The file is also valid C, which is how the tests run it.
+// format. One warp handles one block, which it holds in registers as bit planes, so that each
+// instruction of a lane works on 32 elements. The file is also valid C, which is how the tests run it.
 //
 // After a change: c-tests/clients/regenerate-ptx.py ffi/preload/src/paged/packing/kernels.cu
 
@@ -7,25 +8,32 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define INLINE static __device__ __forceinline__
-#define ALL_LANES 0xffffffffu
+#define ALL 0xffffffffu
 #define LANE (threadIdx.x % 32)
+#define WARP (threadIdx.x / 32)
+// Arrays stay in registers only while every index is a constant.
+#define EACH(index, count) _Pragma("unroll") for (u32 index = 0; index < (count); index++)
 
 enum {
-    WARPS = 4,
-    ROWS = 16,               // A row is one 16-byte unit for each lane.
+    WARPS = 8,
+    ROWS = 8,                // A row is one 16-byte unit for each lane.
     BLOCK_UNITS = 32 * ROWS,
     BLOCK_BYTES = 16 * BLOCK_UNITS,
-    SAMPLED_ROWS = 4,
-    ESCAPE = 14,             // The rank of every exponent that the header does not list.
-    LENGTH_BITS = 12,
-    LENGTHS_AT = 5 * 32,
-    STREAMS_AT = LENGTHS_AT + 32 * LENGTH_BITS,
+    SPARE_UNITS = 1,         // Room for the headers of a block that does not shrink.
+    ELEMENTS = 32 * 32,      // In each half of a block.
+    SIGN = 15,
+    SHORT_CODE = 16,         // Its two planes follow the half's own.
+    PLANES = 18,
+    TOP_STEP = 7,            // The highest step above the base that has a short code.
     HASHES = 4,
+    PAIRS = WARPS / 2,       // A first-level hash covers two blocks.
+    FIRST_KEY_UNITS = 2 * BLOCK_UNITS + 32 * (HASHES - 1),
 };
-enum { FLOAT32, BFLOAT16, FLOAT16, BYTE };
+enum { BASE_AT = 16, EXPONENT_BITS_AT = 24, FLAGS_AT = 28, SIGNS_AT = 30 };
+enum { NO_FLAGS, OWN_FLAGS, SAME_FLAGS };
 enum { UNDECIDED, GO, STOP };
 
-// In host memory.
+// In host memory. The host reads the results only once the kernel has ended.
 typedef struct {
     u32 withdrawn, entered, done, packed_bytes;
     u64 fingerprint[HASHES];
@@ -33,412 +41,496 @@ typedef struct {
 
 // The last sixteenth of a staging buffer. Each kernel leaves the counters at zero.
 typedef struct {
-    u32 arrived, verdict, departed, units;
+    u32 arrived, verdict;
+    u64 departed;            // The high half counts thread blocks, and the low half their units.
     u64 fingerprint[HASHES];
+    u64 padding[10];         // It makes the key begin a cache line.
     uint4 key[1];
 } Tail;
 
-typedef struct {
-    uint4 packed[BLOCK_UNITS + 1];
-    u32 table[256];
-} Scratch;
+#ifdef __CUDACC__
+// With four thread blocks on each multiprocessor, an H100 runs all of a 16 MiB page at once.
+#define KERNEL extern "C" __global__ __launch_bounds__(32 * WARPS, 4)
 
-typedef struct {
-    u32 kind, flags_zeros, has_sign, heads, low_bit, run_bits;
-} Header;
+// Unlike a fence, this leaves the key in the first-level cache.
+INLINE u64 add_and_release(u64 *counter, u64 amount) {
+    u64 before;
+    asm volatile("atom.release.gpu.add.u64 %0, [%1], %2;" : "=l"(before) : "l"(counter), "l"(amount) : "memory");
+    return before;
+}
 
-INLINE u32 width_of(u32 kind) { return kind == FLOAT32 ? 32 : kind == BYTE ? 8 : 16; }
-INLINE u32 exponent_bits_of(u32 kind) { return kind == FLOAT16 ? 5 : kind == BYTE ? 0 : 8; }
-INLINE u32 mantissa_bits_of(u32 kind) { return width_of(kind) - 1 - exponent_bits_of(kind); }
-INLINE u32 elements_in_unit(u32 kind) { return 128 / width_of(kind); }
+// Written in C, this takes two instructions when the mask is a constant.
+INLINE u32 blend(u32 mask, u32 where_set, u32 elsewhere) {
+    u32 bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
+    return bits;
+}
+#endif
+
 INLINE u32 ones(u32 count) { return (1u << count) - 1; }
 
-INLINE u32 element_of(uint4 unit, u32 index, u32 kind) {
-    u32 bit = index * width_of(kind);
-    u32 word = bit < 32 ? unit.x : bit < 64 ? unit.y : bit < 96 ? unit.z : unit.w;
-    return kind == FLOAT32 ? word : word >> bit % 32 & ones(width_of(kind) % 32);
+INLINE void split_unit(u32 *words, uint4 unit) {
+    words[0] = unit.x, words[1] = unit.y, words[2] = unit.z, words[3] = unit.w;
 }
 
-INLINE u32 exponent_of(u32 element, u32 kind) {
-    return element >> mantissa_bits_of(kind) & ones(exponent_bits_of(kind));
-}
+INLINE uint4 unit_of(const u32 *words) { return make_uint4(words[0], words[1], words[2], words[3]); }
 
-INLINE u32 warp_sum(u32 value) {
-    for (u32 step = 16; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-    return value;
-}
+// Shows the compiler that all lanes agree on a value, so that branches on it cost less.
+INLINE u32 uniform(u32 value) { return __shfl_sync(ALL, value, 0); }
 
 INLINE u32 warp_or(u32 value) {
-    for (u32 step = 16; step; step /= 2) value |= __shfl_xor_sync(ALL_LANES, value, step);
-    return value;
+    EACH(step, 5) value |= __shfl_xor_sync(ALL, value, 1 << step);
+    return uniform(value);
 }
 
-INLINE u32 sum_of_lower_lanes(u32 value) {
+typedef struct {
+    u32 before, total;
+} Sums;
+
+// The sums over the lower lanes, and over all.
+INLINE Sums warp_sums(u32 value) {
     u32 sum = value;
-    for (u32 step = 1; step < 32; step *= 2) {
-        u32 lower = __shfl_up_sync(ALL_LANES, sum, step);
-        if (LANE >= step) sum += lower;
+    EACH(step, 5) {
+        u32 lower = __shfl_up_sync(ALL, sum, 1 << step);
+        if (LANE >= 1u << step) sum += lower;
     }
-    return sum - value;
+    Sums sums = {sum - value, __shfl_sync(ALL, sum, 31)};
+    return sums;
 }
+
+INLINE u32 verdict_so_far(volatile Tail *tail) { return threadIdx.x == 0 ? tail->verdict : UNDECIDED; }
 
 // The host may withdraw a kernel that has not started. Each side writes its flag and then reads the
 // other's, so they cannot both miss. The first thread block decides for all.
-INLINE int enter(Tail *tail, volatile Mailbox *mailbox) {
-    volatile u32 *verdict = &tail->verdict;
-    int go = 0;
-    if (threadIdx.x == 0) {
+INLINE int enter(Tail *tail, volatile Mailbox *mailbox, u32 verdict) {
+    if (threadIdx.x == 0 && verdict == UNDECIDED) {
         if (atomicAdd(&tail->arrived, 1) == 0) {
             mailbox->entered = 1;
             __threadfence_system();
-            *verdict = mailbox->withdrawn ? STOP : GO;
+            *(volatile u32 *)&tail->verdict = mailbox->withdrawn ? STOP : GO;
         }
-        while (*verdict == UNDECIDED) __nanosleep(100);
-        go = *verdict == GO;
+        while ((verdict = verdict_so_far(tail)) == UNDECIDED) __nanosleep(100);
     }
-    return __syncthreads_or(go);
+    return __syncthreads_or(verdict == GO);
 }
 
-// The last thread block reports.
-INLINE void leave(Tail *tail, volatile Mailbox *mailbox, u32 directory_bytes) {
-    __syncthreads();
-    if (threadIdx.x != 0) return;
-    __threadfence();
-    if (atomicAdd(&tail->departed, 1) != gridDim.x - 1) return;
-    __threadfence();
-    volatile Tail *totals = tail;
-    u64 fingerprint[HASHES];
-    for (u32 hash = 0; hash < HASHES; hash++) fingerprint[hash] = totals->fingerprint[hash];
-    u32 units = totals->units, verdict = totals->verdict;
-    for (u32 hash = 0; hash < HASHES; hash++) {
-        mailbox->fingerprint[hash] = fingerprint[hash];
-        totals->fingerprint[hash] = 0;
+// One thread calls this once its thread block is done with the counters, and the last one reports.
+// Returns the units of those that left earlier.
+INLINE u32 leave(Tail *tail, volatile Mailbox *mailbox, u32 units, u32 directory_units) {
+    u64 earlier = add_and_release(&tail->departed, 1ull << 32 | units);
+    if (earlier >> 32 == gridDim.x - 1) {
+        __threadfence();
+        volatile Tail *totals = tail;
+        u64 fingerprint[HASHES];
+        EACH(hash, HASHES) fingerprint[hash] = totals->fingerprint[hash];
+        u32 verdict = totals->verdict;
+        EACH(hash, HASHES) {
+            mailbox->fingerprint[hash] = fingerprint[hash];
+            totals->fingerprint[hash] = 0;
+        }
+        mailbox->packed_bytes = 16 * (directory_units + (u32)earlier + units);
+        mailbox->done = verdict == GO;
+        totals->arrived = totals->verdict = 0;
+        totals->departed = 0;
     }
-    mailbox->packed_bytes = directory_bytes + 16 * units;
-    mailbox->done = verdict == GO;
-    totals->arrived = totals->verdict = totals->departed = totals->units = 0;
+    return (u32)earlier;
 }
 
-INLINE u64 nh(uint4 data, uint4 key) {
-    return (u64)(data.x + key.x) * (data.y + key.y) + (u64)(data.z + key.z) * (data.w + key.w);
+INLINE u64 nh(u64 sum, uint4 data, uint4 key) {
+    return sum + (u64)(data.x + key.x) * (data.y + key.y) + (u64)(data.z + key.z) * (data.w + key.w);
 }
 
-// UMAC's NH hash under four shifts of the key: of the block, and then of the blocks' hashes.
-INLINE void add_to_fingerprint(const uint4 *block, u32 number, Tail *tail) {
-    const uint4 *key = tail->key + LANE;
+// Sums `low` over a pair of lanes in the lower one, and `high` in the other.
+INLINE u64 share_sums(u64 low, u64 high, u32 distance) {
+    return (LANE & distance ? high : low) + __shfl_xor_sync(ALL, LANE & distance ? low : high, distance);
+}
+
+// The fingerprint is UMAC's NH hash under four shifts of the key: of pairs of blocks, and then of
+// their hashes. This is a block's share of the first level.
+INLINE void hash_block(u64 *hashes, const u32 *words, const Tail *tail) {
+    const uint4 *key = tail->key + WARP % 2 * BLOCK_UNITS + LANE;
     u64 sums[HASHES] = {0};
-#pragma unroll 8
-    for (u32 row = 0; row < ROWS; row++) {
-        uint4 unit = __ldg(block + 32 * row);
-        for (u32 hash = 0; hash < HASHES; hash++)
-            sums[hash] += nh(unit, __ldg(key + 32 * (row + hash)));
-    }
-    for (u32 step = 16; step; step /= 2)
-        for (u32 hash = 0; hash < HASHES; hash++)
-            sums[hash] += __shfl_xor_sync(ALL_LANES, sums[hash], step);
-    if (LANE >= HASHES) return;
-    key = tail->key + 32 * (ROWS + HASHES - 1) + 2 * (number + LANE);
-    u64 sum = 0;
-    for (u32 half = 0; half < 2; half++) {
-        u64 a = sums[2 * half], b = sums[2 * half + 1];
-        sum += nh(make_uint4((u32)a, (u32)(a >> 32), (u32)b, (u32)(b >> 32)), __ldg(key + half));
-    }
-    atomicAdd(&tail->fingerprint[LANE], sum);
+    EACH(row, ROWS) EACH(hash, HASHES)
+        sums[hash] = nh(sums[hash], unit_of(words + 4 * row), __ldg(key + 32 * (row + hash)));
+    u64 sum = share_sums(share_sums(sums[0], sums[1], 1), share_sums(sums[2], sums[3], 1), 2);
+    EACH(step, 3) sum += __shfl_xor_sync(ALL, sum, HASHES << step);
+    if (LANE < HASHES) hashes[LANE] = sum;
 }
 
-// Narrows the stored bits to those that some element has set.
-INLINE void fit_bits(Header *header, u32 used, u32 kind) {
-    u32 mantissa = used & ones(mantissa_bits_of(kind));
-    header->has_sign = used >> (width_of(kind) - 1);
-    header->low_bit = mantissa ? __ffs(mantissa) - 1 : 0;
-    header->run_bits = 32 - __clz(mantissa >> header->low_bit);
+// The second level, for a thread block. A lane takes half of a pair's hashes under one shift.
+INLINE void add_to_fingerprint(u64 (*hashes)[HASHES], Tail *tail) {
+    u32 shift = LANE % HASHES, half = LANE / HASHES % 2, pair = LANE / HASHES / 2;
+    u64 parts[2] = {0};
+    EACH(block, 2) EACH(part, 2) parts[part] += hashes[2 * pair + block][2 * half + part];
+    const uint4 *key = tail->key + FIRST_KEY_UNITS;
+    key += 2 * (blockIdx.x * PAIRS + pair + shift) + half;
+    u64 sum = nh(0, make_uint4(parts[0], parts[0] >> 32, parts[1], parts[1] >> 32), __ldg(key));
+    EACH(step, 3) sum += __shfl_xor_sync(ALL, sum, HASHES << step);
+    if (LANE < HASHES) atomicAdd(&tail->fingerprint[LANE], sum);
 }
 
-// What a sample says of one kind. Each lane stands for the commonest of eight exponents.
+// Turns 32 words into their 32 bit planes, or back.
+INLINE void transpose(u32 *words) {
+    EACH(step, 5) EACH(low, 32) {
+        u32 width = 16 >> step, mask = ALL / ((1 << width) + 1), high = low | width;
+        if (low == high) continue;
+        u32 a = words[low], b = words[high];
+        words[low] = width >= 8 ? __byte_perm(a, b, width == 8 ? 0x6240 : 0x5410) : blend(mask, a, b << width);
+        words[high] = width >= 8 ? __byte_perm(a, b, width == 8 ? 0x7351 : 0x7632) : blend(mask, a >> width, b);
+    }
+}
+
+// Adds a number to each of the 32 numbers that the planes hold.
+INLINE void add_to_planes(u32 *sums, const u32 *planes, u32 count, u32 number) {
+    u32 carry = 0;
+    EACH(bit, count) {
+        u32 plane = planes[bit], addend = (int)(number << (31 - bit)) >> 31;
+        sums[bit] = plane ^ addend ^ carry;
+        carry = (plane & addend) | (carry & (plane | addend));
+    }
+}
+
+// Some of a half's elements. To close the gaps between a lane's, those in `moves[n]` move down by
+// 2^n places, for each n in turn.
 typedef struct {
-    u32 bits, kind, flags_zeros, exponent, count;
-} Estimate;
+    u32 mask, moves[5];
+    Sums counts;
+} Selection;
 
-INLINE void consider(Estimate *best, const uint4 *sample, u32 *counts, u32 kind) {
-    u32 bins = 1 << exponent_bits_of(kind), used = 0, coded = 0;
-    u32 elements = 32 * SAMPLED_ROWS * elements_in_unit(kind);
-    for (u32 bin = 0; bin < bins; bin += 32) counts[bin + LANE] = 0;
-    __syncwarp();
-#pragma unroll
-    for (u32 row = 0; row < SAMPLED_ROWS; row++)
-#pragma unroll
-        for (u32 index = 0; index < elements_in_unit(kind); index++) {
-            u32 element = element_of(sample[row], index, kind);
-            used |= element;
-            coded += element != 0;
-            if (kind != BYTE && element) atomicAdd(&counts[exponent_of(element, kind)], 1);
-        }
-    __syncwarp();
-    coded = warp_sum(coded);
-    Header header;
-    fit_bits(&header, warp_or(used), kind);
-    u32 plain_bits = header.has_sign + header.run_bits;
-    Estimate estimate = {0, kind, 0, LANE, 0};
-    if (kind != BYTE) {
-        u32 all = 0;
-        for (u32 bin = 0; bin < bins; bin += 32) {
-            u32 count = counts[bin + LANE];
-            all += count;
-            if (count > estimate.count) estimate.count = count, estimate.exponent = bin + LANE;
-        }
-        float each = __log2f((float)(coded + 1)) - __log2f((float)(estimate.count + 1));
-        u32 escaped_bits = (all - estimate.count) * (exponent_bits_of(kind) + 4);
-        estimate.bits = warp_sum((u32)(estimate.count * fmaxf(each, 1.0f)) + escaped_bits);
+INLINE Selection selection_of(u32 mask, Sums counts) {
+    Selection selection = {mask, {0}, counts};
+    u32 gaps = ~mask << 1;
+    EACH(step, 5) {
+        // The gaps that still count are 2^step apart, so a product starts their running parity.
+        u32 parity = gaps * ones(1 << step);
+        EACH(later, 5) if (later >= step) parity ^= parity << (1 << later);
+        selection.moves[step] = parity;
+        gaps &= ~parity;
     }
-    u32 unflagged_bits = (elements - coded) * (plain_bits + 2 * exponent_bits_of(kind));
-    estimate.flags_zeros = unflagged_bits > elements;
-    estimate.bits += coded * plain_bits + (estimate.flags_zeros ? elements : unflagged_bits);
-    if (estimate.bits < best->bits) *best = estimate;
-    __syncwarp();
+    return selection;
 }
 
-// A rank's code, with its length in the top byte.
-INLINE u32 code_of(u32 rank, u32 heads) {
-    u32 length = 31 - __clz(heads), half = 1 << length, short_codes = 2 * half - heads;
-    u32 code = rank < heads ? rank : heads - 1;
-    if (code >= half) code += short_codes;
-    length += code >= short_codes;
-    if (rank >= heads - 1) {
-        length += rank - heads + 2;
-        code |= 1 << (length - 1);
-    }
-    return code | length << 24;
-}
-
-// Ranks the exponents, lists them in the header, and fills the table with each one's code.
-INLINE void choose_codes(Header *header, Estimate estimate, Scratch *scratch) {
-    u32 order = estimate.count * 32 + LANE, rank = 0;
-    for (u32 lane = 0; lane < 32; lane++) rank += __shfl_sync(ALL_LANES, order, lane) > order;
-    if (rank < ESCAPE) ((unsigned char *)scratch->packed)[4 + rank] = estimate.exponent;
-    if (rank > ESCAPE) rank = ESCAPE;
-    u32 least = ~0u;
-#pragma unroll
-    for (u32 heads = 2; heads <= 12; heads += heads < 8 ? 1 : 2) {
-        u32 cost = warp_sum(estimate.count * (code_of(rank, heads) >> 24)) * 16 + heads;
-        if (cost < least) least = cost;
-    }
-    header->heads = least % 16;
-    u32 escape = code_of(ESCAPE, header->heads), own = code_of(rank, header->heads);
-    for (u32 exponent = LANE; exponent < 256; exponent += 32) {
-        u32 code = escape + (exponent << (escape >> 24)) + (exponent_bits_of(header->kind) << 24);
-        if (exponent == estimate.exponent && rank < ESCAPE) code = own;
-        if (header->kind == BYTE) code = 0;
-        if (header->flags_zeros) code = (code & 0xff000000) + (1 << 24) + (code & 0xffffff) * 2 + 1;
-        scratch->table[exponent] = code;
-    }
-    __syncwarp();
-}
-
-// Stores only the words that it completes; the bits left over are merged in afterwards.
+// A place in a packed block, in bits. It is the same in every lane.
 typedef struct {
-    u32 *next, pending, pending_bits;
-} Writer;
+    u32 *words, at;
+} Cursor;
 
-INLINE void put(Writer *writer, u32 value, u32 bits) {
-    u32 word = writer->pending | value << writer->pending_bits;
-    u32 carry = __funnelshift_l(value, 0, writer->pending_bits);
-    writer->pending = word;
-    writer->pending_bits += bits;
-    if (writer->pending_bits >= 32) {
-        *writer->next++ = word;
-        writer->pending = carry;
-        writer->pending_bits -= 32;
-    }
+// The words must have started as zeros.
+INLINE void put_bits(u32 *words, u32 at, u32 bits) {
+    atomicOr(words + at / 32, bits << at % 32);
+    atomicOr(words + at / 32 + 1, __funnelshift_l(bits, 0, at));
 }
 
-// Returns the block's size in units, which is BLOCK_UNITS if it is better left as it is.
-INLINE u32 encode(const uint4 *block, Header header, Scratch *scratch, u32 kind) {
-    u32 used = 0, length = 0, coded = 0;
-#pragma unroll 4
-    for (u32 row = 0; row < ROWS; row++) {
-        uint4 unit = __ldg(block + 32 * row);
-        used |= unit.x | unit.y | unit.z | unit.w;
-#pragma unroll
-        for (u32 index = 0; index < elements_in_unit(kind); index++) {
-            u32 element = element_of(unit, index, kind);
-            int is_coded = element || !header.flags_zeros;
-            length += is_coded ? scratch->table[exponent_of(element, kind)] >> 24 : 1;
-            coded += is_coded;
-        }
-    }
-    used = warp_or(used);
-    if (!used) return 0;
-    for (u32 width = 16; width >= width_of(kind); width /= 2)
-        used = (used | used >> width) & ones(width);
-    fit_bits(&header, used, kind);
-    u32 plain_bits = header.has_sign + header.run_bits;
-    length += coded * plain_bits;
-    u32 start = STREAMS_AT + sum_of_lower_lanes(length);
-    u32 end = __shfl_sync(ALL_LANES, start + length, 31), units = (end + 127) / 128;
-    if (warp_or(length >> LENGTH_BITS) || units >= BLOCK_UNITS) return BLOCK_UNITS;
-
-    u32 *words = (u32 *)scratch->packed;
-    if (LANE < LENGTH_BITS) words[LENGTHS_AT / 32 + LANE] = 0;
-    if (LANE < 4) words[end / 32 + LANE] = 0;
-    words[0] = kind | header.flags_zeros << 2 | header.has_sign << 3 | header.heads << 4 |
-               header.low_bit << 8 | header.run_bits << 16;
-    __syncwarp();
-    Writer writer = {words + start / 32, 0, start % 32};
-    u32 run_mask = ones(header.run_bits), sign = 1 << header.run_bits;
-    uint4 next = __ldg(block);
-#pragma unroll 1
-    for (u32 row = 0; row < ROWS; row++) {
-        uint4 unit = next;
-        next = __ldg(block + 32 * ((row + 1) % ROWS));
-        u32 codes[16];
-#pragma unroll
-        for (u32 index = 0; index < elements_in_unit(kind); index++)
-            codes[index] = scratch->table[exponent_of(element_of(unit, index, kind), kind)];
-#pragma unroll
-        for (u32 index = 0; index < elements_in_unit(kind); index++) {
-            u32 element = element_of(unit, index, kind);
-            int is_coded = element || !header.flags_zeros;
-            u32 code = is_coded ? codes[index] & 0xffffff : 0, code_bits = codes[index] >> 24;
-            u32 plain = element >> header.low_bit & run_mask;
-            if (element >> (width_of(kind) - 1)) plain |= sign;
-            if (kind == FLOAT32) {
-                put(&writer, code, is_coded ? code_bits : 1);
-                put(&writer, plain, is_coded ? plain_bits : 0);
-            } else {
-                put(&writer, code | plain << code_bits, is_coded ? code_bits + plain_bits : 1);
-            }
-        }
-    }
-    __syncwarp();
-    atomicOr(writer.next, writer.pending);
-    u32 at = LENGTHS_AT + LENGTH_BITS * LANE;
-    atomicOr(words + at / 32, length << at % 32);
-    atomicOr(words + at / 32 + 1, __funnelshift_l(length, 0, at % 32));
-    __syncwarp();
-    return units;
-}
-
-INLINE u32 pack_block(const uint4 *block, Scratch *scratch) {
-    uint4 sample[SAMPLED_ROWS];
-#pragma unroll
-    for (u32 row = 0; row < SAMPLED_ROWS; row++)
-        sample[row] = __ldg(block + 32 * row * ((ROWS - 1) / (SAMPLED_ROWS - 1)));
-    Estimate best = {~0u, 0, 0, 0, 0};
-    consider(&best, sample, scratch->table, FLOAT32);
-    consider(&best, sample, scratch->table, BFLOAT16);
-    consider(&best, sample, scratch->table, FLOAT16);
-    consider(&best, sample, scratch->table, BYTE);
-    Header header = {best.kind, best.flags_zeros, 0, 0, 0, 0};
-    choose_codes(&header, best, scratch);
-    switch (best.kind) {
-    case FLOAT32: return encode(block, header, scratch, FLOAT32);
-    case BFLOAT16: return encode(block, header, scratch, BFLOAT16);
-    case FLOAT16: return encode(block, header, scratch, FLOAT16);
-    default: return encode(block, header, scratch, BYTE);
-    }
-}
-
-INLINE u32 peek(const u32 *words, u32 at) {
+INLINE u32 bits_at(const u32 *words, u32 at) {
     return __funnelshift_r(words[at / 32], words[at / 32 + 1], at);
 }
 
-INLINE void decode(uint4 *block, const u32 *words, u32 kind) {
-    u32 first = words[0];
-    Header header = {kind, first >> 2 & 1, first >> 3 & 1, first >> 4 & 15, first >> 8 & 31,
-                     first >> 16};
-    u32 plain_bits = header.has_sign + header.run_bits, run_mask = ones(header.run_bits);
-    u32 head_bits = 31 - __clz(header.heads), short_codes = (2 << head_bits) - header.heads;
-    u32 length = peek(words, LENGTHS_AT + LENGTH_BITS * LANE) & ones(LENGTH_BITS);
-    u32 at = STREAMS_AT + sum_of_lower_lanes(length);
-#pragma unroll 1
-    for (u32 row = 0; row < ROWS; row++) {
-        u32 unit[4] = {0};
-#pragma unroll
-        for (u32 index = 0; index < elements_in_unit(kind); index++) {
-            u32 bits = peek(words, at), taken = header.flags_zeros, exponent = 0;
-            int is_coded = bits & 1 || !header.flags_zeros;
-            if (kind != BYTE) {
-                u32 rank = bits >> taken & ones(head_bits);
-                taken += head_bits;
-                if (rank >= short_codes) rank += (bits >> taken++ & 1) * ((1 << head_bits) - short_codes);
-                if (rank == header.heads - 1) {
-                    u32 tail = __ffs(bits >> taken);
-                    rank += tail - 1;
-                    taken += tail;
-                }
-                exponent = ((const unsigned char *)words)[4 + rank % 16];
-                if (rank == ESCAPE) {
-                    exponent = bits >> taken & ones(exponent_bits_of(kind));
-                    taken += exponent_bits_of(kind);
-                }
-            }
-            if (!is_coded) taken = 1;
-            u32 plain = kind == FLOAT32 ? peek(words, at + taken) : bits >> taken;
-            u32 element = (plain & run_mask) << header.low_bit | exponent << mantissa_bits_of(kind) |
-                          (plain >> header.run_bits & header.has_sign) << (width_of(kind) - 1);
-            at += is_coded ? taken + plain_bits : 1;
-            u32 bit = index * width_of(kind);
-            unit[bit / 32] |= (is_coded ? element : 0) << bit % 32;
-        }
-        block[32 * row] = make_uint4(unit[0], unit[1], unit[2], unit[3]);
+INLINE void put_plane(Cursor *cursor, const Selection *selection, u32 plane) {
+    plane &= selection->mask;
+    EACH(step, 5) {
+        u32 moving = plane & selection->moves[step];
+        plane = (plane ^ moving) | moving >> (1 << step);
+    }
+    put_bits(cursor->words, cursor->at + selection->counts.before, plane);
+    cursor->at += selection->counts.total;
+}
+
+INLINE u32 take_plane(Cursor *cursor, const Selection *selection) {
+    u32 plane = bits_at(cursor->words, cursor->at + selection->counts.before);
+    cursor->at += selection->counts.total;
+    EACH(step, 5) plane = blend(selection->moves[4 - step], plane << (16 >> step), plane);
+    return plane & selection->mask;
+}
+
+// Passes over the header, which begins a word, and returns it.
+INLINE u32 *pass_header(Cursor *cursor) {
+    u32 word = (cursor->at + 31) / 32;
+    cursor->at = 32 * (word + 1);
+    return cursor->words + word;
+}
+
+// Passes over planes of all elements, and returns the lane's word in the first.
+INLINE u32 *pass_whole_planes(Cursor *cursor, u32 count) {
+    u32 *word = cursor->words + cursor->at / 32 + LANE;
+    cursor->at += ELEMENTS * count;
+    return word;
+}
+
+// The exponents that have no short code, and those among them that have no long one either.
+typedef struct {
+    u32 far, escaped;
+    Sums far_counts, escaped_counts;
+} Misses;
+
+INLINE Misses count_misses(u32 far, u32 escaped) {
+    Sums both = warp_sums(__popc(far) | __popc(escaped) << 16);
+    Misses misses = {far, escaped, {both.before & 0xffff, both.total & 0xffff}, {both.before >> 16, both.total >> 16}};
+    return misses;
+}
+
+// A half's exponents, if they are taken to have so many bits.
+typedef struct {
+    u32 bits, base, short_code[2], long_code[3], cost;
+    int saving;
+    Misses misses;
+} Exponents;
+
+INLINE u32 exponent_mask(u32 bits) { return ones(bits) << (SIGN - bits); }
+
+// The elements that are stored: all of them, or those that are flagged.
+typedef struct {
+    u32 flags, mask;
+    Sums counts;
+} Presence;
+
+INLINE Presence presence_of_all(void) {
+    Presence presence = {NO_FLAGS, ALL, {32 * LANE, ELEMENTS}};
+    return presence;
+}
+
+INLINE Presence presence_of(u32 mask) {
+    Presence presence = {OWN_FLAGS, mask, warp_sums(__popc(mask))};
+    return presence;
+}
+
+INLINE Exponents code_exponents(const u32 *planes, u32 bits, u32 top, u32 used, const Presence *presence) {
+    Exponents coded;
+    coded.bits = bits;
+    coded.base = ((top >> (8 - bits)) - TOP_STEP) & ones(bits);
+    u32 step[8] = {0};
+    add_to_planes(step, planes + SIGN - bits, bits, -coded.base);
+    u32 below_16 = ~(step[4] | step[5] | step[6] | step[7]);
+    u32 from_4_to_7 = below_16 & ~step[3] & step[2];
+    u32 escaped = ~below_16 | (step[3] & (step[2] | step[1]));
+    EACH(bit, 2) coded.short_code[bit] = step[bit] & from_4_to_7;
+    coded.long_code[0] = step[0] | escaped;
+    coded.long_code[1] = (step[1] | step[3]) & ~escaped;
+    coded.long_code[2] = step[2] | step[3] | escaped;
+    u32 far = ~(coded.short_code[0] | coded.short_code[1]);
+    coded.misses = count_misses(far & presence->mask, escaped & presence->mask);
+    coded.cost = 2 * presence->counts.total + 3 * coded.misses.far_counts.total + bits * coded.misses.escaped_counts.total;
+    coded.saving = __popc(used & exponent_mask(bits)) * presence->counts.total - coded.cost;
+    return coded;
+}
+
+INLINE void put_misses(Cursor *cursor, const Exponents *coded, const u32 *planes) {
+    const Misses *misses = &coded->misses;
+    Selection far = selection_of(misses->far, misses->far_counts);
+    EACH(bit, 3) put_plane(cursor, &far, coded->long_code[bit]);
+    u32 at = cursor->at + coded->bits * misses->escaped_counts.before;
+    for (u32 left = misses->escaped; left; left &= left - 1, at += coded->bits) {
+        u32 exponent = 0;
+        EACH(bit, 8) if (planes[SIGN - 8 + bit] & left & -left) exponent |= 1 << bit;
+        put_bits(cursor->words, at, exponent >> (8 - coded->bits));
+    }
+    cursor->at += coded->bits * misses->escaped_counts.total;
+    __syncwarp();
+}
+
+// Fills in the exponent's planes, which must be zero.
+INLINE void take_exponents(Cursor *cursor, u32 *planes, u32 bits, u32 base, u32 present) {
+    u32 near = planes[SHORT_CODE] | planes[SHORT_CODE + 1], code[3];
+    Selection far = selection_of(present & ~near, warp_sums(__popc(present & ~near)));
+    EACH(bit, 3) code[bit] = take_plane(cursor, &far);
+    u32 escaped = code[2] & ~code[1] & code[0], exponent[8];
+    u32 step[8] = {planes[SHORT_CODE] | code[0], planes[SHORT_CODE + 1] | (code[1] & ~code[2]),
+                   near | (code[2] & ~code[1]), code[2] & code[1]};
+    add_to_planes(exponent, step, 8, base);
+    EACH(bit, 8) exponent[bit] &= present & ~escaped;
+    Sums counts = warp_sums(__popc(escaped));
+    u32 at = cursor->at + bits * counts.before;
+    for (u32 left = escaped; left; left &= left - 1, at += bits) {
+        u32 value = bits_at(cursor->words, at);
+        EACH(bit, 8) if (value >> bit & 1) exponent[bit] |= left & -left;
+    }
+    cursor->at += bits * counts.total;
+    __syncwarp();
+    if (bits == 8) {
+        EACH(bit, 8) planes[SIGN - 8 + bit] = exponent[bit];
+    } else {
+        EACH(bit, 5) planes[SIGN - 5 + bit] = exponent[bit];
     }
 }
 
-// The grid has one thread block for every WARPS blocks of the page.
-#define BLOCKS (gridDim.x * WARPS)
-#define BLOCK_NUMBER (blockIdx.x * WARPS + threadIdx.x / 32)
-#define CAPACITY_UNITS (BLOCKS * BLOCK_UNITS / 16 * 15)
-#define HOLDS_DATA(sectors) ((sectors) >> BLOCK_NUMBER / (BLOCKS / 64) & 1)
+// Flags and codes are used only where they save bits, so a half outgrows its planes by its header
+// at most. `used` has the planes with any bit set, and `presence` is that of the half before.
+INLINE void encode_half(Cursor *cursor, u32 *planes, u32 used, u32 top, Presence *presence) {
+    u32 *header = pass_header(cursor), nonzero = 0, has_all_signs = 0;
+    EACH(bit, SIGN) nonzero |= planes[bit];
+    if (presence->flags != NO_FLAGS && !__any_sync(ALL, (nonzero | planes[SIGN]) & ~presence->mask)) {
+        presence->flags = SAME_FLAGS;
+    } else {
+        *presence = presence_of_all();
+        if (__any_sync(ALL, ~nonzero)) {
+            Presence flagged = presence_of(nonzero);
+            if ((ELEMENTS - flagged.counts.total) * __popc(used & ones(SIGN)) > ELEMENTS) {
+                *presence = flagged;
+                *pass_whole_planes(cursor, 1) = nonzero;
+                has_all_signs = __any_sync(ALL, planes[SIGN] & ~nonzero) != 0;
+                if (has_all_signs) *pass_whole_planes(cursor, 1) = planes[SIGN];
+            }
+        }
+    }
 
-#ifdef __cplusplus
-#define KERNEL extern "C" __global__
-#endif
+    Exponents coded = code_exponents(planes, 8, top, used, presence);
+    // A narrower exponent takes 2 bits or more, and leaves 3 more planes to store.
+    if (coded.cost > 5 * presence->counts.total) {
+        Exponents narrow = code_exponents(planes, 5, top, used, presence);
+        if (narrow.saving > coded.saving) coded = narrow;
+    }
+    if (coded.saving <= 0) coded.bits = 0;
+    u32 stored = used & ~exponent_mask(coded.bits) & ~(has_all_signs << SIGN);
+    if (LANE == 0)
+        *header = stored | coded.base << BASE_AT | coded.bits << EXPONENT_BITS_AT |
+                  presence->flags << FLAGS_AT | has_all_signs << SIGNS_AT;
+    if (coded.bits) stored |= 3 << SHORT_CODE;
+    EACH(bit, 2) planes[SHORT_CODE + bit] = coded.short_code[bit];
+
+    if (presence->flags == NO_FLAGS) {
+        u32 *word = pass_whole_planes(cursor, __popc(stored));
+        EACH(bit, PLANES) if (stored >> bit & 1) *word = planes[bit], word += 32;
+    } else {
+        Selection present = selection_of(presence->mask, presence->counts);
+        EACH(bit, PLANES) if (stored >> bit & 1) put_plane(cursor, &present, planes[bit]);
+    }
+    if (coded.bits) put_misses(cursor, &coded, planes);
+}
+
+INLINE void decode_half(Cursor *cursor, u32 *planes, Presence *presence) {
+    u32 header = uniform(*pass_header(cursor));
+    u32 flags = header >> FLAGS_AT & 3, bits = header >> EXPONENT_BITS_AT & 15;
+    u32 stored = (header & 0xffff) | (bits ? 3 << SHORT_CODE : 0);
+    EACH(bit, PLANES) planes[bit] = 0;
+    if (flags == NO_FLAGS) {
+        *presence = presence_of_all();
+        const u32 *word = pass_whole_planes(cursor, __popc(stored));
+        EACH(bit, PLANES) if (stored >> bit & 1) planes[bit] = *word, word += 32;
+    } else {
+        if (flags == OWN_FLAGS) *presence = presence_of(*pass_whole_planes(cursor, 1));
+        if (header >> SIGNS_AT & 1) planes[SIGN] = *pass_whole_planes(cursor, 1);
+        Selection present = selection_of(presence->mask, presence->counts);
+        EACH(bit, PLANES) if (stored >> bit & 1) planes[bit] = take_plane(cursor, &present);
+    }
+    if (bits) take_exponents(cursor, planes, bits, header >> BASE_AT & 0xff, presence->mask);
+}
+
+// The highest of the three commonest exponents, as 8 bits. For bell-shaped data that is the median
+// of the largest of four elements, which outliers do not move.
+INLINE u32 top_exponent(const u32 *words) {
+    u32 largest = 0, least = ALL, top = 0;
+    EACH(sample, 4) {
+        largest = max(largest, words[9 * sample] << 1);
+        least = min(least, words[9 * sample] << 1);
+    }
+    // Further samples make up for zeros.
+    EACH(sample, 3) if (!least) largest = max(largest, words[9 * sample + 4] << 1);
+    largest >>= 24;
+    u32 half = __popc(__ballot_sync(ALL, largest)) / 2;
+    EACH(step, 8) {
+        u32 higher = top | 128 >> step;
+        if ((u32)__popc(__ballot_sync(ALL, largest >= higher)) > half) top = higher;
+    }
+    return top;
+}
+
+// Returns the block's size in units, which is BLOCK_UNITS if it is better left as it is.
+INLINE u32 encode(uint4 *packed, u32 *words, u32 used) {
+    u32 top = top_exponent(words), planes[PLANES];
+    transpose(words);
+    // To free registers, the low half waits just beyond the reach of the high one.
+    uint4 zeros = {0}, *waiting = packed + BLOCK_UNITS / 2 + SPARE_UNITS + LANE;
+    EACH(row, ROWS / 2) packed[32 * row + LANE] = zeros, waiting[32 * row] = unit_of(words + 4 * row);
+    if (LANE < SPARE_UNITS) packed[BLOCK_UNITS / 2 + LANE] = zeros;
+    EACH(bit, 16) planes[bit] = words[16 + bit];
+    Cursor cursor = {(u32 *)packed, 0};
+    Presence presence = presence_of_all();
+#pragma unroll 1
+    for (u32 half = 0; half < 2; half++, used <<= 16) {
+        if (half) EACH(row, ROWS / 2) split_unit(planes + 4 * row, waiting[32 * row]), waiting[32 * row] = zeros;
+        __syncwarp();
+        // The shuffle stops the compiler from keeping a register for each bit of the base.
+        encode_half(&cursor, planes, used >> 16, uniform(top), &presence);
+    }
+    return min((cursor.at + 127) / 128, (u32)BLOCK_UNITS);
+}
+
+INLINE void decode(uint4 *block, uint4 *packed) {
+    u32 words[32], planes[PLANES] = {0};
+    Cursor cursor = {(u32 *)packed, 0};
+    Presence presence = presence_of_all();
+#pragma unroll 1
+    for (u32 half = 0; half < 2; half++) {
+        EACH(bit, 16) words[16 + bit] = planes[bit];
+        decode_half(&cursor, planes, &presence);
+    }
+    EACH(bit, 16) words[bit] = planes[bit];
+    transpose(words);
+    EACH(row, ROWS) block[32 * row] = unit_of(words + 4 * row);
+}
+
+// A warp copies up to a block. All loads come first, so that they wait together.
+INLINE void copy_units(uint4 *to, const uint4 *from, u32 units) {
+    uint4 rows[ROWS];
+    EACH(row, ROWS) if (32 * row + LANE < units) rows[row] = from[32 * row + LANE];
+    EACH(row, ROWS) if (32 * row + LANE < units) to[32 * row + LANE] = rows[row];
+}
+
+// The grid has one thread block for every WARPS blocks of the page, and none spans two sectors.
+#define BLOCKS (gridDim.x * WARPS)
+#define BLOCK_NUMBER (blockIdx.x * WARPS + WARP)
+#define DIRECTORY_UNITS (BLOCKS / 4)
+#define CAPACITY_UNITS (BLOCKS * (BLOCK_UNITS / 16 * 15))
+#define HOLDS_DATA(sectors) ((sectors) >> blockIdx.x / (gridDim.x / 64) & 1)
 
 // A page that would overflow the buffer is only measured and fingerprinted.
 KERNEL void ulms_pack(const uint4 *page, uint4 *staging, u64 sectors, Mailbox *mailbox) {
-    __shared__ Scratch scratches[WARPS];
-    Scratch *scratch = &scratches[threadIdx.x / 32];
+    __shared__ uint4 packed[WARPS][BLOCK_UNITS + SPARE_UNITS];
+    __shared__ u64 hashes[WARPS][HASHES];
+    __shared__ u32 sizes[WARPS], offsets[WARPS];
     Tail *tail = (Tail *)(staging + CAPACITY_UNITS);
-    if (enter(tail, mailbox)) {
-        const uint4 *block = page + BLOCK_NUMBER * BLOCK_UNITS + LANE;
-        u32 units = 0, offset = 0;
-        if (HOLDS_DATA(sectors)) {
-            add_to_fingerprint(block, BLOCK_NUMBER, tail);
-            units = pack_block(block, scratch);
-        }
-        if (LANE == 0) {
-            offset = BLOCKS / 4 + atomicAdd(&tail->units, units);
-            ((u32 *)staging)[BLOCK_NUMBER] = offset << 10 | units;
-        }
-        offset = __shfl_sync(ALL_LANES, offset, 0);
-        if (offset + units <= CAPACITY_UNITS)
-#pragma unroll 4
-            for (u32 unit = LANE; unit < units; unit += 32)
-                staging[offset + unit] =
-                    units == BLOCK_UNITS ? __ldg(block + unit - LANE) : scratch->packed[unit];
+    const uint4 *block = page + BLOCK_NUMBER * BLOCK_UNITS;
+    u32 units = 0, holds_data = HOLDS_DATA(sectors);
+    int go = enter(tail, mailbox, verdict_so_far(tail));
+    if (go && holds_data) {
+        u32 words[32], used = 0;
+        EACH(row, ROWS) split_unit(words + 4 * row, __ldg(block + 32 * row + LANE));
+        // This needs every row, so the compiler cannot put off any load until the hash wants it.
+        EACH(word, 32) used |= words[word];
+        used = warp_or(used);
+        hash_block(hashes[WARP], words, tail);
+        __syncthreads();
+        if (uniform(WARP) == WARPS - 1) add_to_fingerprint(hashes, tail);
+        if (used) units = encode(packed[WARP], words, used);
     }
-    leave(tail, mailbox, 4 * BLOCKS);
+    if (LANE == 0) sizes[WARP] = units;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        u32 total = 0;
+        EACH(warp, WARPS) total += sizes[warp];
+        u32 offset = DIRECTORY_UNITS + leave(tail, mailbox, total, DIRECTORY_UNITS);
+        EACH(warp, WARPS) offsets[warp] = offset, offset += sizes[warp];
+    }
+    __syncthreads();
+    u32 offset = offsets[WARP];
+    if (go && LANE == 0) ((u32 *)staging)[BLOCK_NUMBER] = offset << 9 | units;
+    if (offset + units > CAPACITY_UNITS) return;
+    if (units == BLOCK_UNITS) copy_units(staging + offset, block, BLOCK_UNITS);
+    else copy_units(staging + offset, packed[WARP], units);
 }
 
 KERNEL void ulms_unpack(uint4 *page, uint4 *staging, u64 sectors, Mailbox *mailbox) {
-    __shared__ uint4 copies[WARPS][BLOCK_UNITS + 1];
-    uint4 *copy = copies[threadIdx.x / 32];
+    __shared__ uint4 packed[WARPS][BLOCK_UNITS];
     Tail *tail = (Tail *)(staging + CAPACITY_UNITS);
+    uint4 *block = page + BLOCK_NUMBER * BLOCK_UNITS;
     // The staging buffer is ours whatever the host decides, so reading it need not wait.
-    u32 entry = __ldg((const u32 *)staging + BLOCK_NUMBER), units = entry % 1024;
-    if (HOLDS_DATA(sectors))
-#pragma unroll 8
-        for (u32 unit = LANE; unit < units; unit += 32) copy[unit] = __ldg(staging + entry / 1024 + unit);
-    if (enter(tail, mailbox) && HOLDS_DATA(sectors)) {
-        uint4 *block = page + BLOCK_NUMBER * BLOCK_UNITS + LANE;
-        const u32 *words = (const u32 *)copy;
-        if (units == 0 || units == BLOCK_UNITS)
-            for (u32 row = 0; row < ROWS; row++)
-                block[32 * row] = units ? copy[32 * row + LANE] : make_uint4(0, 0, 0, 0);
-        else if (words[0] % 4 == FLOAT32) decode(block, words, FLOAT32);
-        else if (words[0] % 4 == BFLOAT16) decode(block, words, BFLOAT16);
-        else if (words[0] % 4 == FLOAT16) decode(block, words, FLOAT16);
-        else decode(block, words, BYTE);
-    }
-    leave(tail, mailbox, 0);
+    u32 verdict = verdict_so_far(tail), entry = __ldg((const u32 *)staging + BLOCK_NUMBER);
+    u32 units = uniform(entry % 512), holds_data = HOLDS_DATA(sectors);
+    if (holds_data) copy_units(packed[WARP], staging + entry / 512, units);
+    int go = enter(tail, mailbox, verdict);
+    if (threadIdx.x == 0) leave(tail, mailbox, 0, 0);
+    if (!go || !holds_data) return;
+    __syncwarp();
+    if (units == BLOCK_UNITS) copy_units(block, packed[WARP], BLOCK_UNITS);
+    else if (units) decode(block + LANE, packed[WARP]);
+    else EACH(row, ROWS) block[32 * row + LANE] = make_uint4(0, 0, 0, 0);
 }

@@ -12,8 +12,8 @@ use crate::driver::{Context, Event, Function, Result, Stream, output};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 /// The kernels have these two built in.
-const WARPS: u32 = 4;
-const COUNTER_BYTES: usize = 48;
+const WARPS: u32 = 8;
+const COUNTER_BYTES: usize = 128;
 /// Enough for the fingerprint of a 16 MiB page, and no more than a sixteenth of a 2 MiB one.
 const KEY_BYTES: usize = 80 << 10;
 const TAIL_BYTES: usize = COUNTER_BYTES + KEY_BYTES;
@@ -136,7 +136,8 @@ impl Buffer {
         self.mailbox().entered.load(SeqCst) == 0
     }
 
-    /// `None` unless the kernel did its work.
+    /// `None` unless the kernel did its work. Only once the event has passed, since a kernel reports
+    /// before its last writes.
     pub fn report(&self) -> Option<Report> {
         let mailbox = self.mailbox();
         (mailbox.done.load(SeqCst) != 0).then(|| Report {
