@@ -28,6 +28,7 @@ MODELS = ["gpt2", "llama", "resnet"]
 # Autotuning picks kernels by their timing, and different kernels round differently.
 INDUCTOR = {"TORCHINDUCTOR_DETERMINISTIC": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 XLA = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+SHELF = {"ULMS_PACKING": "card"}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
@@ -39,6 +40,7 @@ CASES = {
     "compile": Case("training", "compiled", INDUCTOR),
     "reduce-overhead": Case("training", "reduce_overhead", INDUCTOR),
     **{model: Case("training", model) for model in MODELS},
+    **{f"shelved-{model}": Case("training", model, SHELF) for model in MODELS},
     "jax": Case("arrays", "jax_arrays", XLA, needs_cuda=True),
     "cupy": Case("arrays", "cupy_arrays", needs_cuda=True),
     "nccl-ddp": Case("processes", "nccl_ddp", LOOPBACK, ranks=1),

@@ -12,7 +12,7 @@ import numpy
 
 PTX = Path(__file__).parents[1] / "ffi/preload/src/paged/packing/kernels.ptx"
 MIB = 1 << 20
-THREADS, THREAD_BLOCK_BYTES, COUNTER_BYTES = 256, 32 << 10, 128
+THREADS, THREAD_BLOCK_BYTES, COUNTER_BYTES = 128, 16 << 10, 128
 ALL_SECTORS = (1 << 64) - 1
 # The mailbox, as 32-bit words.
 WITHDRAWN, ENTERED, DONE, PACKED_BYTES, MAILBOX_WORDS = 0, 1, 2, 3, 16

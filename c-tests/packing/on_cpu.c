@@ -1,8 +1,8 @@
 // Runs the packing kernels' own source on the CPU. Each thread of a thread block is a coroutine, and
 // they take turns at every barrier and shuffle.
 //
-// Usage: on_cpu PAGE_FILE KEY_FILE SECTORS PACKED_FILE. It packs the page, checks that unpacking
-// restores it, writes the packed bytes, and prints their number and the fingerprint.
+// Usage: on_cpu PAGE_FILE KEY_FILE SECTORS PACKED_FILE. It packs the page, checks that the way over
+// the shelf and unpacking restore it, writes the packed bytes, and prints their number and the fingerprint.
 
 #include <stddef.h>
 #include <stdio.h>
@@ -12,7 +12,7 @@
 
 typedef struct { unsigned x, y, z, w; } uint4;
 typedef struct { unsigned arrived, round; } Barrier;
-enum { THREADS = 256, STACK_BYTES = 1 << 16 };
+enum { THREADS = 128, STACK_BYTES = 1 << 16 };
 
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, threads[THREADS];
@@ -80,6 +80,7 @@ static uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return
 #define __ldg(pointer) (*(pointer))
 #define __nanosleep(time) abort()
 #define __popc __builtin_popcount
+#define __stcs(pointer, value) (*(pointer) = (value))
 #define __threadfence()
 #define __threadfence_system()
 #define add_and_release __sync_fetch_and_add
@@ -93,11 +94,22 @@ static uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return
 enum { PAGE_BYTES = 2 << 20, CAPACITY = PAGE_BYTES / 16 * 15, SECTOR_BYTES = PAGE_BYTES / 64 };
 static uint4 page[PAGE_BYTES / 16], restored[PAGE_BYTES / 16], staging[PAGE_BYTES / 16];
 static Mailbox mailbox;
-static u64 sectors;
+static u64 sectors, packed_bytes;
 static unsigned running;
 
 static void pack(void) { ulms_pack(page, staging, sectors, &mailbox), running--; }
 static void unpack(void) { ulms_unpack(restored, staging, sectors, &mailbox), running--; }
+
+// The second piece comes first on the shelf.
+static void move_pieces(u64 is_out) {
+    static uint4 shelf[PAGE_BYTES / 16];
+    u64 first_bytes = packed_bytes / 48 * 16, second_bytes = packed_bytes - first_bytes;
+    Tail *tail = (Tail *)(staging + CAPACITY / 16);
+    ulms_shelve(staging, shelf + second_bytes / 16 + 1, first_bytes, shelf, second_bytes, is_out, tail, &mailbox);
+    running--;
+}
+static void shelve(void) { move_pieces(1); }
+static void unshelve(void) { move_pieces(0); }
 
 static void run_block(void (*kernel)(void)) {
     static char stacks[THREADS][STACK_BYTES];
@@ -138,6 +150,12 @@ int main(int count, char **arguments) {
     printf("%u", report.packed_bytes);
     for (unsigned hash = 0; hash < HASHES; hash++) printf(" %llu", report.fingerprint[hash]);
     if (report.packed_bytes > CAPACITY) return 0;
+
+    packed_bytes = report.packed_bytes;
+    launch(shelve, 0);
+    memset(staging, 0, CAPACITY);
+    launch(shelve, 1);
+    launch(unshelve, 0);
 
     memset(restored, 0xa5, PAGE_BYTES);
     launch(unpack, 1);

@@ -133,6 +133,25 @@ tuning! {
     /// Bytes of slots added at a time for kept copies, which several threads can pin together.
     slot_growth_bytes: u64 = 64 << 20,
 
+    // The shelf.
+
+    /// Times the packing of a page that its way over the shelf costs, with its kernels and mappings.
+    shelving_cost: u32 = 3,
+    /// Hundredths of the frames by which the shelf grows or shrinks: enough for the gain to show.
+    shelf_step_percent: usize = 15,
+    /// Such steps at most. The other frames are for what is in use, or on its way.
+    shelf_steps: usize = 4,
+    /// Time for which a size is tried, at the least. Each trial lasts for whole periods of the job.
+    shelf_trial: Duration = Duration::from_secs(1),
+    /// One part in this many of a trial's time must be saved for its size to be kept. Less is noise.
+    shelf_gain_divisor: u32 = 50,
+    /// Trials' worth of time between two that fail, at most, so that they cost little.
+    longest_shelf_rest: u32 = 256,
+    /// Copies to the host under way at which a page goes to the shelf, whatever its share so far.
+    backlog_copies: usize = 2,
+    /// Bytes of slots pinned for it at a time. An allocation waits for those under way.
+    shelf_slot_bytes: u64 = 256 << 20,
+
     // The end of paging.
 
     /// Operations for which live pages must fit, at the least, before all are brought in.

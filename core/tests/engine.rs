@@ -30,7 +30,7 @@ fn pages(numbers: Range<u64>) -> Range<u64> {
 }
 
 fn operation(touches: &[Touch]) -> Operation<'_> {
-    let (kind, access) = (0, Access::Listed);
+    let (kind, access) = (touches[0].range.start, Access::Listed);
     Operation {
         kind,
         touches,
@@ -228,6 +228,54 @@ fn the_host_unpacks_a_page_whose_kernel_does_not_run() {
     let mut story = packing();
     story.tell([Event::Freed(pages(3..5))]);
     assert_eq!(spell(&story.run_with(0..1, "K")), "UIKHIKMA");
+}
+
+/// Of its ten frames, one is a staging buffer and six are the shelf, which holds twelve pages.
+fn shelving() -> Story {
+    let mut story = Story::paging(10, 14, Packing::Card);
+    story.tell([Event::Freed(pages(0..14))]);
+    while story.engine.shortage(Tier::Host) > 0 || story.run(0..1).contains('P') {
+        story.allocate(0..0);
+    }
+    story
+}
+
+#[test]
+fn pages_that_fit_on_the_shelf_do_not_cross_the_link() {
+    let mut story = shelving();
+    story.engine.take_totals();
+    let commands = String::from_iter((0..40).map(|it| story.run(it % 8..it % 8 + 1)));
+    let totals = story.engine.take_totals();
+    assert!(totals.shelved > 20 * PAGE, "{totals:?} after {commands}");
+}
+
+#[test]
+fn a_shelved_page_comes_back_through_its_slot_if_no_kernel_runs() {
+    let mut story = shelving();
+    (0..6).for_each(|it| drop(story.run(it..it + 1)));
+    story.tell([Event::Freed(pages(1..6))]);
+    let commands = spell(&story.run_with(0..1, "K"));
+    assert!(commands.contains("KOHI"), "{commands}");
+}
+
+#[test]
+fn the_page_of_an_expected_block_is_mapped_before_its_launch() {
+    let mut story = Story::paging(8, 41, Packing::Never);
+    story.tell([Event::Freed(pages(1..41))]);
+    let mut waits_in_a_round = || {
+        // A block that outlives the round tells the forecast where one begins.
+        story.run(0..1);
+        let must_wait = |&page: &u64| {
+            story.tell([Event::Created(pages(page..page + 1))]);
+            let must_wait = story.run(page..page + 1).contains('A');
+            story.tell([Event::Freed(pages(page..page + 1))]);
+            story.settle();
+            must_wait
+        };
+        (1..41).filter(must_wait).count()
+    };
+    let waits = Vec::from_iter((0..8).map(|_| waits_in_a_round()));
+    assert!(waits[0] > 30 && waits[7] < 4, "{waits:?}");
 }
 
 #[test]

@@ -36,6 +36,7 @@ fn destination(order: &Move) -> Option<Location> {
         MoveKind::Evict => Some(Location::unmapped(extent(Tier::Host))),
         MoveKind::MapHost => Some(Location::mapped(extent(Tier::Host))),
         MoveKind::Discard => None,
+        MoveKind::Spill => order.from,
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use ulms_core::engine::{Batch, Engine, Event, Latches, Phase, Position};
 use ulms_core::epoch::enter;
-use ulms_core::paging::{Extent, Operation, Tier, pages_of};
+use ulms_core::paging::{Operation, Tier, pages_of};
 use ulms_core::tracker::Tracker;
 use ulms_core::tuning::TUNING;
 
@@ -39,8 +39,6 @@ pub struct Machine {
     pub outcome: Outcome,
     latches: Arc<Latches>,
     page_bytes: u64,
-    /// Where the next extent begins.
-    next_extent: u64,
     /// The bytes in use on the card and on the host, as last observed.
     memory: [u64; 2],
     host: f64,
@@ -71,11 +69,10 @@ impl Machine {
                 ..Outcome::default()
             },
             page_bytes,
-            next_extent: 0,
             memory: [0; 2],
             host: 0.0,
             has_host_times: false,
-            worker: Worker::new(speeds),
+            worker: Worker::new(speeds, page_bytes),
             delay: 0.0,
             asleep: true,
             gpu: 0.0,
@@ -100,9 +97,8 @@ impl Machine {
     pub fn create(&mut self, range: Range<u64>, observe: Observer<'_>) {
         for tier in [Tier::Card, Tier::Host] {
             for _ in 0..self.engine.shortage(tier) / self.page_bytes {
-                let (start, bytes) = (self.next_extent, self.page_bytes);
-                self.next_extent += bytes;
-                self.tell(Event::Stocked(Extent { tier, start, bytes }));
+                let stocked = self.worker.create(tier);
+                self.tell(stocked);
             }
         }
         self.tell(Event::Created(range.clone()));
@@ -270,7 +266,7 @@ impl Machine {
             return Some(self.worker.time);
         }
         let ends = [
-            self.worker.link.next_end().map(|(end, _)| end),
+            self.worker.next_end(),
             self.fences.front().map(|(end, _)| *end),
         ];
         ends.into_iter()

@@ -6,6 +6,8 @@ use ulms_core::engine::{Copy, Direction, Kernel, Packing, Report, Run};
 
 /// An H100 packs or unpacks this many bytes in a nanosecond while the link is busy, using all of the GPU.
 const KERNEL_SPEED: f64 = 600.0;
+/// It copies this many between frames.
+const SHELVING_SPEED: f64 = 1200.0;
 
 /// Two shares from a real run's statistics. With neither, pages move as they are.
 #[derive(Clone, Copy, clap::Args)]
@@ -61,7 +63,9 @@ impl Codec {
     /// The kernel's report, and the nanoseconds that it takes from the GPU.
     pub fn run(&mut self, run: &Run) -> (Report, f64) {
         let bytes = run.data.bytes(run.plain.bytes) as f64;
-        if run.kernel == Kernel::Pack {
+        if let Kernel::Shelve(_) = run.kernel {
+            self.unchanged.remove(&run.page);
+        } else if run.kernel == Kernel::Pack {
             let due = self.unchanged_due + self.savings.unchanged.unwrap_or(0.0);
             self.unchanged_due = due.fract();
             self.unchanged.extend((due >= 1.0).then_some(run.page));
@@ -71,7 +75,11 @@ impl Codec {
             packed_bytes: (bytes * self.savings.compressed_to.unwrap_or(1.0)) as u64,
             fingerprint: [self.runs; 4],
         };
-        (report, bytes / KERNEL_SPEED)
+        let time = match run.kernel {
+            Kernel::Pack | Kernel::Unpack => bytes / KERNEL_SPEED,
+            Kernel::Shelve(_) | Kernel::Unshelve(_) => report.packed_bytes as f64 / SHELVING_SPEED,
+        };
+        (report, time)
     }
 
     /// The bytes that a copy puts on the link.

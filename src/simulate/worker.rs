@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ulms_core::engine::{Command, Direction, Engine, Event, Phase};
 use ulms_core::epoch::Guard;
+use ulms_core::paging::{Extent, Tier};
 
 use super::Observer;
 use super::link::{Link, Speeds};
@@ -18,6 +19,10 @@ const PLANNING: f64 = 80.0;
 const COPY_CALL: f64 = 8_000.0;
 /// Launching a packing kernel, and asking whether it has ended.
 const KERNEL_CALLS: f64 = 12_000.0;
+/// From its launch until it runs.
+const KERNEL_LATENCY: f64 = 15_000.0;
+/// For each byte, on a thread of its own.
+const PINNING: f64 = 0.1;
 
 pub struct Worker {
     /// When the thread is next free.
@@ -35,10 +40,15 @@ pub struct Worker {
     last_look: f64,
     /// For the engine to be told.
     answers: Vec<Event<'static>>,
+    /// The same for kernels and for pinning, each with its time.
+    later: Vec<(f64, Event<'static>)>,
+    page_bytes: u64,
+    /// Where the next extent begins.
+    next_extent: u64,
 }
 
 impl Worker {
-    pub fn new(speeds: Speeds) -> Self {
+    pub fn new(speeds: Speeds, page_bytes: u64) -> Self {
         Self {
             time: 0.0,
             planned_at: 0.0,
@@ -49,12 +59,33 @@ impl Worker {
             ending: None,
             last_look: 0.0,
             answers: Vec::new(),
+            later: Vec::new(),
+            page_bytes,
+            next_extent: 0,
         }
+    }
+
+    pub fn create(&mut self, tier: Tier) -> Event<'static> {
+        let (start, bytes) = (self.next_extent, self.page_bytes);
+        self.next_extent += bytes;
+        Event::Stocked(Extent { tier, start, bytes })
+    }
+
+    /// When the next copy, kernel or pinning ends.
+    pub fn next_end(&self) -> Option<f64> {
+        let copy = self.link.next_end().map(|(end, _)| end);
+        self.later
+            .iter()
+            .map(|(end, _)| *end)
+            .chain(copy)
+            .reduce(f64::min)
     }
 
     /// Tells the engine what has ended by `self.time`, and carries out one command, if it has one.
     pub fn step(&mut self, engine: &mut Engine, guard: &Guard, observe: Observer<'_>) -> bool {
         self.end_copies(observe);
+        let ended = self.later.extract_if(.., |(end, _)| *end <= self.time);
+        self.answers.extend(ended.map(|(_, answer)| answer));
         let passed = self.time - std::mem::replace(&mut self.last_look, self.time);
         engine.apply(
             Event::TimePassed(Duration::from_nanos(passed as u64)),
@@ -121,14 +152,26 @@ impl Worker {
                 let (report, kernel_time) = self.codec.run(&run);
                 self.kernel_time += kernel_time;
                 let (page, report, is_withdrawn) = (run.page, Some(report), false);
-                self.answers.push(Event::Ran {
-                    page,
-                    report,
-                    is_withdrawn,
-                });
+                let end = self.time + KERNEL_CALLS + KERNEL_LATENCY + kernel_time;
+                self.later.push((
+                    end,
+                    Event::Ran {
+                        page,
+                        report,
+                        is_withdrawn,
+                    },
+                ));
                 KERNEL_CALLS
             }
-            Command::Pin(_) | Command::Release(_) => {
+            Command::Pin(bytes) => {
+                let end = self.time + bytes as f64 * PINNING;
+                let slots =
+                    Vec::from_iter((0..bytes / self.page_bytes).map(|_| self.create(Tier::Host)));
+                let answers = slots.into_iter().chain([Event::StockChanged]);
+                self.later.extend(answers.map(|answer| (end, answer)));
+                0.0
+            }
+            Command::Release(_) => {
                 self.answers.push(Event::StockChanged);
                 0.0
             }

@@ -121,6 +121,7 @@ pub fn twin(name: &str) -> Option<Twin> {
         "ulms_pack" => crate::packing::pack,
 
         "ulms_unpack" => crate::packing::unpack,
+        "ulms_shelve" => crate::packing::shelve,
         PAUSE => |_, _| Ok(()),
         _ => return None,
     })

@@ -13,7 +13,7 @@ use ulms_core::paging::Sectors;
 use crate::memory::{Bus, Fault};
 use crate::module::Launch;
 
-const BLOCKS_IN_THREAD_BLOCK: u64 = 8;
+const BLOCKS_IN_THREAD_BLOCK: u64 = 4;
 const COUNTER_BYTES: usize = 128;
 
 /// A launch that packs or unpacks.
@@ -116,6 +116,36 @@ pub fn unpack(launch: &Launch, bus: &mut Bus) -> Result<(), Fault> {
         )?;
     }
     leave(bus, task.mailbox)
+}
+
+pub fn shelve(launch: &Launch, bus: &mut Bus) -> Result<(), Fault> {
+    let [
+        staging,
+        first,
+        first_bytes,
+        second,
+        second_bytes,
+        is_out,
+        tail,
+        mailbox,
+    ] = launch.words(0);
+    if enter(bus, tail, mailbox)?.is_none() {
+        return Ok(());
+    }
+    for (packed, piece, bytes) in [
+        (staging, first, first_bytes),
+        (staging + first_bytes, second, second_bytes),
+    ] {
+        let (to, from) = if is_out == 0 {
+            (packed, piece)
+        } else {
+            (piece, packed)
+        };
+        let mut contents = vec![0; bytes as usize];
+        bus.read(from, &mut contents)?;
+        bus.write(to, &contents)?;
+    }
+    leave(bus, mailbox)
 }
 
 fn encode(block: &[u8; BLOCK_BYTES]) -> Vec<u8> {

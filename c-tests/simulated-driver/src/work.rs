@@ -76,7 +76,11 @@ impl Work {
             Self::Copy(copy) if copy.ends().into_iter().any(|end| memory.is_slot(end)) => {
                 Purpose::Move
             }
-            Self::Kernel(_) if matches!(self.name(), "ulms_pack" | "ulms_unpack") => Purpose::Move,
+            Self::Kernel(_)
+                if matches!(self.name(), "ulms_pack" | "ulms_unpack" | "ulms_shelve") =>
+            {
+                Purpose::Move
+            }
             Self::Kernel(_) if self.name().contains("_unseen") => Purpose::Unseen,
             Self::Kernel(_) | Self::Fill(_) => Purpose::Program,
             _ => Purpose::Other,

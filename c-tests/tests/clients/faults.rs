@@ -126,3 +126,9 @@ fn while_packing() {
     let packed = || job("pools", "paged").env("ULMS_PACKING", "always");
     fail_calls(packed, "bytes_saved_compressed");
 }
+
+#[test]
+fn while_shelving() {
+    let shelved = || job("pools", "paged").env("ULMS_PACKING", "card");
+    fail_calls(shelved, "bytes_saved_shelved");
+}

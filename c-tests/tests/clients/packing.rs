@@ -50,6 +50,24 @@ fn cases_pass_on_packed_pages() {
 }
 
 #[test]
+fn cases_pass_on_shelved_pages() {
+    let shelved = |case| sparse(paged(case)).env("ULMS_PACKING", "card");
+    let cases = [
+        "packing/odd_lengths",
+        "packing/frozen_weights",
+        "hidden/uploaded_table",
+    ];
+    check_all(cases, |case| {
+        let run = shelved(case).succeed();
+        assert!(run.stat("bytes_saved_shelved") > 0, "{run}");
+    });
+    check_all(["ulms_shelve", "ulms_unpack"], |kernel| {
+        let run = shelved("packing/odd_lengths").driver("STARVED", kernel);
+        assert!(run.succeed().stat("bytes_in") > 0);
+    });
+}
+
+#[test]
 fn frozen_weights_are_written_once() {
     let run = packed("packing/frozen_weights").succeed();
     assert_tidy(&run);

@@ -53,7 +53,7 @@ fn random_programs_end_right_or_with_an_illegal_address() {
             .env("CLIENT_UNSEEN", "1")
             .env("CLIENT_SEED", seed.to_string())
             .env("ULMS_GPU_MEMORY", ["20MiB", "32MiB", "44MiB"][seed % 3])
-            .env("ULMS_PACKING", ["auto", "always"][seed % 2])
+            .env("ULMS_PACKING", ["auto", "always", "card"][seed % 3])
             .finish();
         assert!(run.log().contains("_unseen"), "{run}");
         if run.status.success() {

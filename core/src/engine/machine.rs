@@ -42,6 +42,8 @@ pub struct Engine {
     pub(super) unbacked: BTreeSet<u64>,
     /// While starting: the pages from before, each with an anchor.
     pub(super) earlier: BTreeSet<u64>,
+    /// The frames that the shelf would have, given slots for the pages that it displaces.
+    pub(super) shelf_wanted: usize,
     pub(super) is_tidying: bool,
     /// Commands that change the stock, and have yet to be answered.
     pub(super) stock_changes: usize,
@@ -70,6 +72,7 @@ impl Engine {
             postponed: VecDeque::new(),
             unbacked: BTreeSet::new(),
             earlier: BTreeSet::new(),
+            shelf_wanted: 0,
             is_tidying: false,
             stock_changes: 0,
             has_asked_for_slots: false,
@@ -102,6 +105,7 @@ impl Engine {
         if self.phase == Phase::Fitting {
             return None;
         }
+        self.traffic.count_operation(self.pager.period());
         self.quiet_operations += 1;
         let quiet = self.quiet_operations;
         if quiet.is_multiple_of(TUNING.quiet_when_fitting) {
@@ -164,16 +168,15 @@ impl Engine {
                 report,
                 is_withdrawn,
             } => {
-                self.traffic.ran(page, report, is_withdrawn);
+                self.traffic
+                    .ran(page, report, is_withdrawn, self.is_shelf_behind());
                 self.end_moves(guard);
             }
             Event::BufferFreed(buffer) => self.traffic.packer.free_buffer(buffer),
             Event::BuffersLoaded(buffers) => self.traffic.packer.load(buffers),
             Event::StockChanged => self.stock_changes -= 1,
             Event::TimePassed(time) => {
-                let is_starved =
-                    !self.waiting.is_empty() && self.lanes.is_empty() && self.traffic.is_copying();
-                self.traffic.packer.pressure.pass(time, is_starved);
+                (self.traffic).pass(time, !self.waiting.is_empty() && self.lanes.is_empty())
             }
             other => self.resize(other),
         }
@@ -303,10 +306,13 @@ impl Engine {
         let in_slots = (self.pager.locations()).filter(|(_, it)| it.extent.tier == Tier::Host);
         for (page, Location { extent, .. }) in Vec::from_iter(in_slots) {
             self.traffic.stock.free(extent);
+            self.traffic.stock.shelf.remove(page);
             self.pager.finish_move(page, None);
         }
         self.traffic.packer.packed_pages.clear();
         self.traffic.packer.balance(0, 0, &mut self.traffic.stock);
+        self.resize_shelf(0, 0);
+        (self.traffic.packer.trials, self.shelf_wanted) = Default::default();
         self.pager.forget_work();
         self.lanes = Lanes::default();
         self.waiting.clear();
@@ -315,7 +321,8 @@ impl Engine {
 
     pub(super) fn announce_capacity(&mut self) {
         let buffers = self.traffic.packer.claimed;
-        let frames = self.usable_frames().saturating_sub(buffers);
+        let shelf = (self.traffic.packer.shelf_frames).max(self.traffic.stock.shelf.frames());
+        let frames = self.usable_frames().saturating_sub(buffers + shelf);
         let capacity = (frames, self.count(Tier::Host), buffers);
         if self.capacity.replace(capacity) != Some(capacity) {
             self.pager.set_capacity(frames, capacity.1);
@@ -352,7 +359,7 @@ impl Engine {
         let (pages, frames) = (self.demand.needed_pages(), self.usable_frames());
         match slots_for(pages, frames, self.demand.page_bytes) {
             (0, 0) => (0, 0),
-            (least, enough) => (least, enough + self.staging_buffers()),
+            (least, enough) => (least, enough + self.staging_buffers() + self.shelf_wanted),
         }
     }
 }

@@ -156,31 +156,59 @@ pub enum Parts {
     Plain(Sectors),
     /// The first so many bytes, which are a packed page.
     Packed(u64),
+    /// A piece of a packed page, on its way from the shelf to its place in the slot.
+    Piece(Piece),
+}
+
+/// A part of a packed page that is on the shelf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// The frame that it is in.
+    pub frame: Extent,
+    /// Where it begins in that frame.
+    pub offset: u64,
+    /// Where it begins in the packed page.
+    pub start: u64,
+    /// Its size, which may be zero.
+    pub bytes: u64,
 }
 
 impl Copy {
-    /// The ranges to copy, as offsets.
+    /// The ranges to copy, as offsets in the slot.
     pub fn runs(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         let (sectors, packed) = match self.parts {
             Parts::Plain(sectors) => (sectors, None),
             Parts::Packed(bytes) => (Sectors(0), Some(0..bytes)),
+            Parts::Piece(it) => (Sectors(0), Some(it.start..it.start + it.bytes)),
         };
         sectors.runs(self.frame.bytes).chain(packed)
     }
 
-    /// Their total size.
+    /// The offset in the frame that goes with one in the slot.
+    pub fn in_frame(&self, offset: u64) -> u64 {
+        match self.parts {
+            Parts::Piece(piece) => piece.offset + offset - piece.start,
+            _ => offset,
+        }
+    }
+
+    /// The total size of the runs.
     pub fn bytes(&self) -> u64 {
         self.runs().map(|run| run.end - run.start).sum()
     }
 }
 
-/// The two packing kernels.
+/// What a packing kernel does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {
     /// From a page into a staging buffer.
     Pack,
     /// The other way.
     Unpack,
+    /// From a staging buffer to the shelf.
+    Shelve([Piece; 2]),
+    /// The other way.
+    Unshelve([Piece; 2]),
 }
 
 /// A frame that is lent to a staging buffer.

@@ -11,12 +11,14 @@ mod demand;
 mod job;
 mod lanes;
 mod latches;
+mod lending;
 mod machine;
 mod messages;
 mod mover;
 mod orders;
 mod packer;
 mod queries;
+mod shelf;
 mod stock;
 mod traffic;
 
@@ -24,7 +26,8 @@ pub use batch::Batch;
 pub use latches::{Latch, Latches};
 pub use machine::{Engine, Phase};
 pub use messages::{
-    Command, Copy, Direction, Event, Fingerprint, Kernel, Parts, Position, Report, Run, Staging,
+    Command, Copy, Direction, Event, Fingerprint, Kernel, Parts, Piece, Position, Report, Run,
+    Staging,
 };
 pub use packer::Packing;
 pub use traffic::Totals;

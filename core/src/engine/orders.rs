@@ -91,7 +91,9 @@ impl Engine {
 
     /// Begins the moves that the pager wants, unless one of them calls for more slots.
     fn take_orders(&mut self, may_copy: bool, guard: &Guard) -> Option<Command> {
-        self.balance_staging();
+        if let Some(pin) = self.lend_frames() {
+            return Some(pin);
+        }
         for _ in 0..self.postponed.len() {
             let order = self.postponed.pop_front()?;
             if !may_copy {
@@ -103,6 +105,7 @@ impl Engine {
         if !may_copy {
             return None;
         }
+        self.spill_surplus();
         loop {
             let order = (self.pager).next_move(|page| self.latches.close(page, guard))?;
             if let Some(pin) = self.begin_or_postpone(order) {
@@ -120,6 +123,11 @@ impl Engine {
             return None;
         }
         self.postponed.push_back(order);
+        self.ask_for_slots(slots)
+    }
+
+    /// A refusal stands until the job allocates more.
+    pub(super) fn ask_for_slots(&mut self, slots: usize) -> Option<Command> {
         (slots > 0 && !self.has_asked_for_slots && self.stock_changes == 0).then(|| {
             (self.has_asked_for_slots, self.stock_changes) = (true, 1);
             Command::Pin(self.bytes_of(slots))
@@ -142,24 +150,6 @@ impl Engine {
         }
     }
 
-    /// Staging never takes memory that the program's pages need.
-    fn balance_staging(&mut self) {
-        let pages = self.pager.page_count() + self.demand.promised_pages;
-        let frames = self.usable_frames();
-        let room = frames.checked_sub(pages).unwrap_or_else(|| {
-            (frames + self.count(Tier::Host)).saturating_sub(pages + LEAST_SPARE_SLOTS)
-        });
-        // A postponed order has yet to take the frame that the pager has counted for it.
-        let unused = self.count(Tier::Card) - self.pager.frames_in_use();
-        let wanted = self
-            .traffic
-            .packer
-            .buffers_wanted(frames, self.pager.peak_pages().saturating_sub(frames))
-            .min(room);
-        (self.traffic.packer).balance(wanted, unused, &mut self.traffic.stock);
-        self.announce_capacity();
-    }
-
     /// An extent that is over the budget, or that nothing needs.
     fn release(&mut self) -> Option<Command> {
         let (mut frames, mut slots) = (self.demand.frame_limit(), self.count(Tier::Host));
@@ -171,7 +161,7 @@ impl Engine {
             *surplus = if slots > least_slots { *surplus - 1 } else { 0 };
             slots = least_slots.max(slots.saturating_sub(1));
         }
-        let in_use = self.pager.frames_in_use() + self.traffic.packer.borrowed();
+        let in_use = self.pager.frames_in_use() + self.frames_lent();
         let (card, host) = (self.bytes_of(frames.max(in_use)), self.bytes_of(slots));
         let stock = &mut self.traffic.stock;
         let extent = (stock.shed(Tier::Card, card)).or_else(|| stock.shed(Tier::Host, host))?;

@@ -1,4 +1,4 @@
-//! When to pack, and the frames that serve as staging buffers meanwhile.
+//! When to pack, and the frames that serve as staging buffers and as the shelf meanwhile.
 
 use alloc::vec::Vec;
 
@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 use super::job::{self, Job};
 use super::messages::Staging;
 use super::stock::Stock;
-use crate::packing::{Payoff, Pressure, Verdicts, Write};
+use crate::packing::{Payoff, Pressure, Trials, Verdicts, Write};
 use crate::paging::{Move, MoveKind};
 use crate::tuning::TUNING;
 
@@ -20,6 +20,8 @@ pub enum Packing {
     Auto,
     /// Whenever it can be done.
     Always,
+    /// The same, with as many pages as possible kept on the card.
+    Card,
     /// Never.
     Never,
 }
@@ -34,8 +36,13 @@ pub(super) struct Packer {
     idle: Vec<Staging>,
     /// Their kernels found no room on the GPU, and are still queued.
     withdrawn: Vec<Staging>,
-    /// Frames that the pager does without, or is freeing.
+    /// The buffers that the pager does without frames for, or is freeing them for.
     pub claimed: usize,
+    /// The frames that the shelf should have.
+    pub shelf_frames: usize,
+    pub trials: Trials,
+    /// The size of all pages that were packed, before and after.
+    pub packed_bytes: (u64, u64),
     /// Pages whose slots are packed, each of which will need a buffer to come back.
     pub packed_pages: HashSet<u64, FxBuildHasher>,
     /// Copies that seemed worth keeping and were not, so that any slots added for them can go.
@@ -54,7 +61,9 @@ impl Packer {
     }
 
     fn is_packing(&self) -> bool {
-        self.choice == Packing::Always || (self.pressure.is_high() && !self.payoff.is_resting())
+        let is_of_use = self.pressure.is_high() || self.shelf_frames > 0;
+        matches!(self.choice, Packing::Always | Packing::Card)
+            || (is_of_use && !self.payoff.is_resting())
     }
 
     pub fn borrowed(&self) -> usize {
@@ -88,7 +97,7 @@ impl Packer {
         };
         match self.choice {
             Packing::Auto => affordable,
-            Packing::Always => affordable.max(usize::from(frames > 2)),
+            Packing::Always | Packing::Card => affordable.max(usize::from(frames > 2)),
             Packing::Never => 0,
         }
     }
@@ -110,6 +119,25 @@ impl Packer {
             true => most,
             false => most.min(self.packed_pages.len()),
         }
+    }
+
+    /// The frames worth giving to the shelf, of `frames`.
+    pub fn shelf_wanted(&self, frames: usize) -> usize {
+        let steps = match self.choice {
+            _ if self.claimed == 0 => 0,
+            Packing::Card => TUNING.shelf_steps,
+            _ if self.payoff.is_resting() => 0,
+            _ => self.trials.size(),
+        };
+        frames * steps * TUNING.shelf_step_percent / 100
+    }
+
+    /// Counts an operation. The speeds are those of the link and of the packing kernel.
+    pub fn count_operation(&mut self, period: u64, link: f64, codec: f64) {
+        let saving = 1.0 - self.packed_bytes.1 as f64 / self.packed_bytes.0.max(1) as f64;
+        // Each frame on the shelf keeps that share of one off the link, and has one more page move.
+        let may_pay = || link > 0.0 && saving * codec > f64::from(TUNING.shelving_cost) * link;
+        self.trials.count(period, may_pay);
     }
 
     /// Borrows or returns frames, as far as can be done now. Pages leave `unused` of them.
@@ -171,16 +199,17 @@ impl Packer {
         let page = job.order.page;
         if job.staging.is_none() {
             return self.payoff.note_plain();
-        } else if job.bytes_copied == 0 {
+        } else if job.is_unchanged {
             self.verdicts.note_unchanged(page);
         }
-        let written =
-            (job.outgoing.identity).map(|(_, [digest, ..])| self.verdicts.note_write(page, digest));
+        let identity = job.outgoing.identity.filter(|_| !job.is_unchanged);
+        let written = identity.map(|(_, [digest, ..])| self.verdicts.note_write(page, digest));
         self.surplus_slots += usize::from(written == Some(Write::FirstChange));
         // A repeat would have been saved had its copy been kept, as the next one will be.
         let saved = match written {
             Some(Write::Repeat) => bytes,
-            _ => bytes.saturating_sub(job.bytes_copied),
+            _ if job.is_unchanged => bytes,
+            _ => bytes.saturating_sub(job.outgoing.packed_bytes.unwrap_or(bytes)),
         };
         self.payoff.note_packed(bytes, saved, pages);
         if saved > 0 {

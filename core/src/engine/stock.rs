@@ -6,6 +6,7 @@ use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
 
 use super::messages::Fingerprint;
+use super::shelf::Shelf;
 use crate::packing::SpareSlots;
 use crate::paging::{Extent, Sectors, Tier};
 
@@ -23,6 +24,7 @@ pub(super) struct Stock {
     bytes: [u64; 2],
     pub frames: Vec<Extent>,
     pub slots: SpareSlots<Extent>,
+    pub shelf: Shelf,
     /// By the start of each slot.
     contents: HashMap<u64, Contents, FxBuildHasher>,
 }
@@ -59,6 +61,15 @@ impl Stock {
 
     pub fn contents(&self, slot: Extent) -> Contents {
         self.contents.get(&slot.start).copied().unwrap_or_default()
+    }
+
+    /// What would be read for a page that has this slot, which may be on the shelf instead.
+    pub fn contents_for(&self, page: u64, slot: Extent) -> Contents {
+        let on_shelf = self.shelf.get(page).map(|it| Contents {
+            packed_bytes: Some(it.packed_bytes()),
+            identity: Some(it.identity),
+        });
+        on_shelf.unwrap_or_else(|| self.contents(slot))
     }
 
     pub fn set_contents(&mut self, slot: Extent, contents: Contents) {

@@ -3,16 +3,19 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::ops::Range;
+use core::time::Duration;
 
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
 
 use super::job::{Job, Step};
-use super::messages::{Command, Direction, Report};
+use super::messages::{Command, Direction, Kernel, Report};
 use super::mover::{Mover, Turn};
 use super::packer::{Packer, Packing};
 use super::stock::Stock;
+use crate::packing::Meter;
 use crate::paging::{Extent, Location, Move, MoveKind, Tier};
+use crate::tuning::TUNING;
 
 /// Bytes that moves have moved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +28,8 @@ pub struct Totals {
     pub compressed: u64,
     /// Of those, kept off the link because the host had them.
     pub unchanged: u64,
+    /// Of those, kept off the link by the shelf.
+    pub shelved: u64,
 }
 
 pub(super) struct Traffic {
@@ -42,8 +47,9 @@ pub(super) struct Traffic {
     mappings: Vec<Range<u64>>,
     /// Bytes queued for the host.
     outbound: u64,
-    /// Copies and kernels that have yet to be answered.
-    on_gpu: usize,
+    /// Of the copies each way, and of the kernels.
+    links: [Meter; 2],
+    codec: Meter,
 }
 
 impl Traffic {
@@ -59,12 +65,34 @@ impl Traffic {
             settled: VecDeque::new(),
             mappings: Vec::new(),
             outbound: 0,
-            on_gpu: 0,
+            links: Default::default(),
+            codec: Meter::default(),
         }
     }
 
-    pub fn is_copying(&self) -> bool {
-        self.on_gpu > 0
+    /// `is_waiting` says that the GPU had nothing to do but wait for pages.
+    pub fn pass(&mut self, time: Duration, is_waiting: bool) {
+        (self.links.iter_mut().chain([&mut self.codec])).for_each(|meter| meter.pass(time));
+        let is_starved = is_waiting && self.links.iter().chain([&self.codec]).any(Meter::is_busy);
+        self.packer.pressure.pass(time, is_starved);
+        (self.packer.trials).pass(time, if is_waiting { time } else { Duration::ZERO });
+    }
+
+    pub fn count_operation(&mut self, period: u64) {
+        let link = self.links[Direction::In as usize].speed();
+        (self.packer).count_operation(period, link, self.codec.speed());
+    }
+
+    /// The meter of a step that the GPU takes.
+    fn meter<'a>(
+        step: Step,
+        links: &'a mut [Meter; 2],
+        codec: &'a mut Meter,
+    ) -> Option<&'a mut Meter> {
+        match step {
+            Step::Run(_) => Some(codec),
+            _ => step.direction().map(|it| &mut links[it as usize]),
+        }
     }
 
     /// Whether the address of a page that was mapped before any move still is.
@@ -78,8 +106,13 @@ impl Traffic {
         self.mover.accept(order.page);
     }
 
-    fn is_packed(&self, location: Option<Location>) -> bool {
-        location.is_some_and(|it| self.stock.contents(it.extent).packed_bytes.is_some())
+    fn is_packed(&self, page: u64, location: Option<Location>) -> bool {
+        location.is_some_and(|it| {
+            self.stock
+                .contents_for(page, it.extent)
+                .packed_bytes
+                .is_some()
+        })
     }
 
     pub fn open_batch(&mut self) {
@@ -101,12 +134,12 @@ impl Traffic {
             };
             let job = self.jobs.get_mut(&page)?;
             let command = job.command(&mut self.stock);
-            match (job.step, &command) {
+            match (job.step.direction(), &command) {
                 (_, None) => unreachable!("the pager orders no move beyond its capacity"),
-                (Step::Copy(Direction::Out), _) => self.outbound += job.bytes_copied,
+                (Some(Direction::Out), _) => self.outbound += job.last_copied,
                 _ => {}
             }
-            self.on_gpu += usize::from(matches!(job.step, Step::Copy(_) | Step::Run(_)));
+            Self::meter(job.step, &mut self.links, &mut self.codec).map(Meter::begin);
             return command;
         }
     }
@@ -129,7 +162,7 @@ impl Traffic {
     /// Puts a move where its step waits.
     fn queue(&mut self, page: u64) {
         match self.jobs[&page].step {
-            Step::Copy(Direction::Out) => self.mover.await_copy_out(page),
+            Step::Copy(Direction::Out) | Step::Spill(_) => self.mover.await_copy_out(page),
             Step::Map | Step::Restore => self.mover.await_mapping(page),
             Step::Leave | Step::End(_) => self.settled.push_back(page),
             _ => self.ready.push_back(page),
@@ -142,9 +175,11 @@ impl Traffic {
             let Some(job) = self.jobs.get_mut(&page) else {
                 continue;
             };
-            self.on_gpu -= usize::from(matches!(job.step, Step::Copy(_) | Step::Run(_)));
-            if job.step == Step::Copy(Direction::Out) {
-                self.outbound -= job.bytes_copied;
+            if let Some(meter) = Self::meter(job.step, &mut self.links, &mut self.codec) {
+                meter.end(if succeeded { job.last_copied } else { 0 });
+            }
+            if job.step.direction() == Some(Direction::Out) {
+                self.outbound -= job.last_copied;
             }
             match succeeded {
                 true => job.succeed(&mut self.stock),
@@ -154,13 +189,34 @@ impl Traffic {
         }
     }
 
-    pub fn ran(&mut self, page: u64, report: Option<Report>, is_withdrawn: bool) {
+    /// `is_shelf_behind` says that the shelf has had less than its share of the pages that are out.
+    pub fn ran(
+        &mut self,
+        page: u64,
+        report: Option<Report>,
+        is_withdrawn: bool,
+        is_shelf_behind: bool,
+    ) {
+        let is_outbound = |job: &&Job| job.step.direction() == Some(Direction::Out);
+        let is_link_behind =
+            self.jobs.values().filter(is_outbound).count() >= TUNING.backlog_copies;
         if let Some(job) = self.jobs.get_mut(&page) {
-            self.on_gpu -= 1;
+            let packed = report.filter(|_| job.step == Step::Run(Kernel::Pack));
+            let bytes = job.order.data.bytes(self.page_bytes);
+            self.codec.end(packed.map_or(0, |_| bytes));
+            if let Some(Report { packed_bytes, .. }) = packed {
+                self.packer.packed_bytes.0 += bytes;
+                self.packer.packed_bytes.1 += packed_bytes.min(bytes);
+                let kernels = Duration::try_from_secs_f64(bytes as f64 / self.codec.speed());
+                (self.packer.trials).pass(Duration::ZERO, kernels.unwrap_or_default());
+            }
             if is_withdrawn {
                 self.packer.set_aside(job);
             }
-            job.after_kernel(report, &mut self.stock);
+            let is_wanted = self.stock.shelf.frames() <= self.packer.shelf_frames;
+            let prefers_shelf =
+                |is_unchanged| is_wanted && (is_unchanged || is_link_behind || is_shelf_behind);
+            job.after_kernel(report, &mut self.stock, prefers_shelf);
             self.queue(page);
         }
     }
@@ -199,7 +255,11 @@ impl Traffic {
             data,
         } = job.order;
         self.packer.end(job);
-        match self.is_packed(location) {
+        let shelved = self.stock.shelf.get(page);
+        if location.is_none_or(|it| it.is_mapped) {
+            self.stock.shelf.remove(page);
+        }
+        match self.is_packed(page, location) {
             true => self.packer.packed_pages.insert(page),
             false => self.packer.packed_pages.remove(&page),
         };
@@ -224,15 +284,20 @@ impl Traffic {
             MoveKind::MapHost if job.bytes_copied > 0 => self.packer.verdicts.note_loss(page),
             _ if kept == old => {}
             MoveKind::Discard => self.stock.slots.forget(page),
-            MoveKind::Back | MoveKind::MapHost => {}
+            MoveKind::Back | MoveKind::MapHost | MoveKind::Spill => {}
+            MoveKind::Fetch if shelved.is_some() => {
+                self.totals.fetched += bytes;
+                self.totals.shelved += bytes;
+            }
             MoveKind::Fetch => {
                 self.totals.fetched += bytes;
                 self.totals.compressed += saved;
             }
             MoveKind::Evict => {
                 self.totals.evicted += bytes;
-                match job.bytes_copied {
-                    0 => self.totals.unchanged += saved,
+                match (job.is_unchanged, shelved) {
+                    (true, _) => self.totals.unchanged += saved,
+                    (_, Some(_)) => self.totals.shelved += saved,
                     _ => self.totals.compressed += saved,
                 }
                 self.packer.judge_eviction(job, bytes, pages);

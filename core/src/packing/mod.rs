@@ -5,14 +5,18 @@
 //! crosses the link at all.
 
 pub mod format;
+mod meter;
 mod payoff;
 mod pressure;
 mod spare_slots;
+mod trials;
 mod verdicts;
 
+pub use meter::Meter;
 pub use payoff::Payoff;
 pub use pressure::Pressure;
 pub use spare_slots::SpareSlots;
+pub use trials::Trials;
 pub use verdicts::{Prospect, Verdicts, Write};
 
 /// The most that `bytes` of data may take when packed. More would not repay the unpacking.

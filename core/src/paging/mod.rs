@@ -122,4 +122,6 @@ pub enum MoveKind {
     Discard,
     /// Map the page's slot at its address, first taking a slot if it has none.
     MapHost,
+    /// Write the slot of a page that the engine had kept on the card, packed.
+    Spill,
 }

@@ -30,6 +30,11 @@ impl Pager {
         self.begin_move(id, MoveKind::Back, |_| true)
     }
 
+    /// Orders a page in an unmapped slot to be written there, unless it is moving or is wanted.
+    pub fn spill(&mut self, address: u64) -> Option<Move> {
+        self.begin_move(self.idle_page(address)?, MoveKind::Spill, |_| true)
+    }
+
     /// Orders an idle page that no allocation needs to give up its memory. See [`Pager::next_move`].
     pub fn discard(&mut self, address: u64, close: impl FnMut(u64) -> bool) -> Option<Move> {
         let id = self.idle_page(address)?;

@@ -86,6 +86,11 @@ impl Pager {
         self.plan.peak_pages
     }
 
+    /// The operations in one repetition of the job, or zero if it has seen none.
+    pub fn period(&self) -> u64 {
+        self.plan.period()
+    }
+
     /// How many pages it has.
     pub fn page_count(&self) -> usize {
         self.pages.len()
@@ -347,6 +352,7 @@ impl Pager {
         let tier = |location: Option<Location>| location.map(|it| it.extent.tier);
         let has_succeeded = match self.pages[id].moving {
             Some(MoveKind::MapHost) => location.is_some_and(|it| it.is_mapped),
+            Some(MoveKind::Spill) => true,
             _ => tier(location) != tier(self.pages[id].location),
         };
         self.pages.update(id, |page| {

@@ -23,6 +23,8 @@ use crate::work::{Source, Transfer, Work};
 
 /// Past this many queued records, the oldest is written without its time.
 const MOST_QUEUED: usize = 1 << 18;
+/// What the two events add to the time between them, on an H100.
+const EVENT_NANOS: u64 = 2500;
 /// How long the end of a process or a context waits for times.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -69,8 +71,15 @@ pub fn is_on() -> bool {
 
 #[inline]
 pub fn write(record: Record<'_>) {
+    #[cold]
+    fn write_aside(record: Record<'_>) {
+        let (began, mut recorder) = (Instant::now(), lock(&RECORDER));
+        recorder.push_record(record);
+        // The program would not have spent this time.
+        recorder.resumed_at = recorder.resumed_at.map(|then| then + began.elapsed());
+    }
     if is_on() {
-        lock(&RECORDER).push_record(record);
+        write_aside(record);
     }
 }
 
@@ -184,7 +193,8 @@ impl Timer {
         }
         // SAFETY: `output` supplies the only pointer.
         let milliseconds = output(|elapsed| unsafe { cuEventElapsedTime(elapsed, start.0, end.0) });
-        Some((f64::from(milliseconds.unwrap_or(0.0)) * 1e6) as u64)
+        let nanos = (f64::from(milliseconds.unwrap_or(0.0)) * 1e6) as u64;
+        Some(nanos.saturating_sub(EVENT_NANOS))
     }
 }
 

@@ -54,6 +54,8 @@ counters! {
     in_place_launches,
     /// Launches that could reach memory that their arguments did not show.
     hidden_pointer_launches,
+    /// The part of `bytes_in` and `bytes_out` that stayed on the GPU, packed.
+    bytes_saved_shelved,
 }
 
 impl Counters {

@@ -86,6 +86,8 @@ choice! {
         Auto = "auto",
         /// Whenever it can be done.
         Always = "always",
+        /// The same, and as many packed pages as possible stay on the GPU.
+        Card = "card",
         /// Never.
         Never = "never",
     }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use ulms_core::engine::{Command, Copy, Direction, Event, Kernel, Parts, Report, Run};
+use ulms_core::engine::{Command, Copy, Direction, Event, Kernel, Parts, Piece, Report, Run};
 use ulms_core::paging::{Extent, Sectors, Tier};
 
 pub const PAGE: u64 = 1024;
@@ -18,11 +18,17 @@ enum Contents {
     Plain(Values),
     /// With the size that the kernel reported.
     Packed(Values, u64),
+    /// A slot that has the first so many bytes of a packed page.
+    Spilled(Values, u64),
+    /// A frame of the shelf.
+    Pieces,
 }
 
 #[derive(Default)]
 pub struct Driver {
     extents: HashMap<Extent, Contents>,
+    /// What each piece on the shelf is a part of, until it is overwritten.
+    pieces: Vec<(Piece, Values, u64)>,
     made: u64,
     mapped: BTreeMap<u64, Extent>,
     copies: [VecDeque<Copy>; 2],
@@ -37,7 +43,40 @@ fn only(values: Values, data: Sectors) -> Values {
     std::array::from_fn(|sector| values[sector] * u32::from(data.0 >> sector & 1 != 0))
 }
 
+fn pieces_of(run: &Run) -> Vec<Piece> {
+    match run.kernel {
+        Kernel::Shelve(pieces) | Kernel::Unshelve(pieces) => {
+            pieces.into_iter().filter(|it| it.bytes > 0).collect()
+        }
+        Kernel::Pack | Kernel::Unpack => Vec::new(),
+    }
+}
+
 impl Driver {
+    /// The packed page that a piece is still a part of.
+    fn read_piece(&self, piece: Piece) -> (Values, u64) {
+        assert!(matches!(self.extents[&piece.frame], Contents::Pieces));
+        let found = self.pieces.iter().find(|(it, ..)| *it == piece);
+        found
+            .map(|&(_, values, bytes)| (values, bytes))
+            .expect("a whole piece")
+    }
+
+    fn write_piece(&mut self, piece: Piece, values: Values, bytes: u64) {
+        assert!(piece.offset + piece.bytes <= PAGE && piece.frame.tier == Tier::Card);
+        assert!(!self.mapped.values().any(|it| *it == piece.frame));
+        let was_shelf = matches!(
+            self.extents.insert(piece.frame, Contents::Pieces),
+            Some(Contents::Pieces)
+        );
+        self.pieces.retain(|(it, ..)| {
+            let is_apart =
+                it.offset + it.bytes <= piece.offset || piece.offset + piece.bytes <= it.offset;
+            it.frame != piece.frame || (was_shelf && is_apart)
+        });
+        self.pieces.push((piece, values, bytes));
+    }
+
     pub fn create(&mut self, tier: Tier) -> Event<'static> {
         self.made += 1;
         let (start, bytes) = (self.made * PAGE, PAGE);
@@ -71,9 +110,11 @@ impl Driver {
             .flatten()
             .flat_map(|it| [it.frame, it.slot]);
         let run = (self.kernels.iter()).flat_map(|it| [it.plain, it.staging.frame]);
+        let shelved = self.kernels.iter().flat_map(pieces_of).map(|it| it.frame);
         let set_aside = self.withdrawn.iter().map(|it| it.staging.frame);
         let mut used = copied
             .chain(run)
+            .chain(shelved)
             .chain(set_aside)
             .chain(self.mapped.values().copied());
         assert!(
@@ -108,7 +149,9 @@ impl Driver {
                 self.answer(start, succeeds);
             }
             Command::Copy(copy) => {
-                self.assert_unused(copy.frame);
+                if !matches!(copy.parts, Parts::Piece(_)) {
+                    self.assert_unused(copy.frame);
+                }
                 self.assert_unused(copy.slot);
                 assert_eq!((copy.frame.tier, copy.slot.tier), (Tier::Card, Tier::Host));
                 self.copies[copy.direction as usize].push_back(copy);
@@ -151,7 +194,7 @@ impl Driver {
     fn plain(&self, extent: Extent) -> Option<Values> {
         match self.extents[&extent] {
             Contents::Plain(values) => Some(values),
-            Contents::Packed(..) => None,
+            _ => None,
         }
     }
 
@@ -193,6 +236,15 @@ impl Driver {
             (Parts::Plain(data), Contents::Plain(values)) => Contents::Plain(only(values, data)),
             (Parts::Packed(bytes), packed @ Contents::Packed(_, size)) if bytes == size => packed,
             (Parts::Plain(Sectors(0)), _) => Contents::Plain([0; 64]),
+            (Parts::Piece(piece), _) => {
+                let (values, bytes) = self.read_piece(piece);
+                let follows = matches!(self.extents[&to], Contents::Spilled(it, end) if (it, end) == (values, piece.start));
+                assert!(piece.start == 0 || follows);
+                match piece.start + piece.bytes {
+                    end if end == bytes => Contents::Packed(values, bytes),
+                    end => Contents::Spilled(values, end),
+                }
+            }
             _ => panic!("{copy:?} mistakes what it copies"),
         };
         self.extents.insert(
@@ -210,6 +262,27 @@ impl Driver {
         let report = (luck > 1).then(|| match run.kernel {
             Kernel::Unpack => {
                 self.unpack(run.staging.frame, run.plain, run.data);
+                Report::default()
+            }
+            Kernel::Shelve(pieces) => {
+                let Contents::Packed(values, bytes) = self.extents[&run.staging.frame] else {
+                    panic!("{run:?} has nothing packed");
+                };
+                assert_eq!(
+                    pieces.map(|it| it.start + it.bytes),
+                    [pieces[1].start, bytes]
+                );
+                (pieces_of(&run).into_iter()).for_each(|it| self.write_piece(it, values, bytes));
+                Report::default()
+            }
+            Kernel::Unshelve(_) => {
+                let wholes =
+                    Vec::from_iter(pieces_of(&run).into_iter().map(|it| self.read_piece(it)));
+                assert!(wholes.iter().all(|it| *it == wholes[0]));
+                (self.extents).insert(
+                    run.staging.frame,
+                    Contents::Packed(wholes[0].0, wholes[0].1),
+                );
                 Report::default()
             }
             Kernel::Pack => {

@@ -87,12 +87,8 @@ struct World {
 /// Panics if the engine breaks a rule.
 pub fn check(input: &[u8]) {
     let mut input = Unstructured::new(input);
-    let (frames, packs): (u8, bool) = input.arbitrary().unwrap_or((8, true));
-    let packing = if packs {
-        Packing::Always
-    } else {
-        Packing::Never
-    };
+    let [frames, packing]: [u8; 2] = input.arbitrary().unwrap_or([8, 0]);
+    let packing = [Packing::Card, Packing::Always, Packing::Never][usize::from(packing % 3)];
     let engine = Engine::new(u64::from(frames % 20) * PAGE, PAGE, packing);
     let mut world = World {
         latches: engine.latches(),

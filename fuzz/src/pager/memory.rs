@@ -135,6 +135,7 @@ impl Memory {
             MoveKind::Evict => Location::Slot,
             MoveKind::Discard => Location::Nowhere,
             MoveKind::MapHost => Location::MappedSlot,
+            MoveKind::Spill => unreachable!("only the engine asks for it"),
         };
     }
 

@@ -96,6 +96,7 @@ impl Device {
         let packing = match settings().packing {
             ulms_settings::Packing::Auto => Packing::Auto,
             ulms_settings::Packing::Always => Packing::Always,
+            ulms_settings::Packing::Card => Packing::Card,
             ulms_settings::Packing::Never => Packing::Never,
         };
         let engine = Engine::new(budget, page_bytes, packing);

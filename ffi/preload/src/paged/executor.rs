@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::engine::{Command, Copy, Event, Run, Totals};
+use ulms_core::engine::{Command, Copy, Event, Kernel, Run, Totals};
 use ulms_core::epoch::enter;
 use ulms_core::packing::format;
 use ulms_core::paging::{Extent, Sectors, Tier};
@@ -217,7 +217,7 @@ impl Executor {
                 }
             }
             Command::Run(run) => match self.within(|| buffer_for(&run, device)) {
-                // SAFETY: the move owns both extents until the kernel has ended or been withdrawn,
+                // SAFETY: the move owns its memory until the kernel has ended or been withdrawn,
                 // and in the second case the engine sets the staging frame aside.
                 Ok(buffer) if unsafe { buffer.launch(&run) }.is_ok() => {
                     self.kernels.push((run, buffer, Instant::now()))
@@ -276,6 +276,7 @@ fn count(totals: Totals) {
         counters.bytes_out.fetch_add(totals.evicted, Relaxed);
         (counters.bytes_saved_compressed).fetch_add(totals.compressed, Relaxed);
         (counters.bytes_saved_unchanged).fetch_add(totals.unchanged, Relaxed);
+        (counters.bytes_saved_shelved).fetch_add(totals.shelved, Relaxed);
     }
 }
 
@@ -297,7 +298,12 @@ fn buffer_for(run: &Run, device: &Device) -> Result<Buffer> {
     let buffer = runtime::lock(&device.buffers).as_ref().and_then(find);
     let buffer = buffer.ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
     device.tiers.alias(run.staging.frame)?;
-    device.tiers.alias(run.plain).map(|_| buffer)
+    let others = match run.kernel {
+        Kernel::Pack | Kernel::Unpack => [run.plain; 2],
+        Kernel::Shelve(pieces) | Kernel::Unshelve(pieces) => pieces.map(|it| it.frame),
+    };
+    (others.into_iter()).try_for_each(|it| device.tiers.alias(it).map(drop))?;
+    Ok(buffer)
 }
 
 fn unpack(slot: Extent, packed_bytes: u64, data: Sectors, device: &Device) -> Result {

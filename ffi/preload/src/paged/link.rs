@@ -33,15 +33,16 @@ impl Link {
     /// Nothing is left running after a failure. Its context must be current.
     pub fn queue(&mut self, copy: &Copy, tiers: &Tiers) -> Result {
         let (frame, slot) = (tiers.alias(copy.frame)?, tiers.alias(copy.slot)?);
-        let (to, from) = match copy.direction {
-            Direction::In => (frame, slot),
-            Direction::Out => (slot, frame),
+        let ends = |offset| match copy.direction {
+            Direction::In => (frame + copy.in_frame(offset), slot + offset),
+            Direction::Out => (slot + offset, frame + copy.in_frame(offset)),
         };
         let event = (self.spare_events.pop())
             .map_or_else(|| self.context.new_event(CU_EVENT_DISABLE_TIMING), Ok)?;
         // SAFETY: the move owns both extents until it is told that the copy has ended.
         (copy.runs().try_for_each(|run| unsafe {
-            (self.stream).copy(to + run.start, from + run.start, run.end - run.start)
+            let (to, from) = ends(run.start);
+            self.stream.copy(to, from, run.end - run.start)
         }))
         .and_then(|()| event.record(self.stream))
         .inspect_err(|_| {

@@ -15,7 +15,7 @@ typedef unsigned long long u64;
 #define EACH(index, count) _Pragma("unroll") for (u32 index = 0; index < (count); index++)
 
 enum {
-    WARPS = 8,
+    WARPS = 4,
     ROWS = 8,                // A row is one 16-byte unit for each lane.
     BLOCK_UNITS = 32 * ROWS,
     BLOCK_BYTES = 16 * BLOCK_UNITS,
@@ -49,8 +49,8 @@ typedef struct {
 } Tail;
 
 #ifdef __CUDACC__
-// With four thread blocks on each multiprocessor, an H100 runs all of a 16 MiB page at once.
-#define KERNEL extern "C" __global__ __launch_bounds__(32 * WARPS, 4)
+// With eight thread blocks on each multiprocessor, an H100 runs all of a 16 MiB page at once.
+#define KERNEL extern "C" __global__ __launch_bounds__(32 * WARPS, 8)
 
 // Unlike a fence, this leaves the key in the first-level cache.
 INLINE u64 add_and_release(u64 *counter, u64 amount) {
@@ -159,13 +159,12 @@ INLINE void hash_block(u64 *hashes, const u32 *words, const Tail *tail) {
 
 // The second level, for a thread block. A lane takes half of a pair's hashes under one shift.
 INLINE void add_to_fingerprint(u64 (*hashes)[HASHES], Tail *tail) {
-    u32 shift = LANE % HASHES, half = LANE / HASHES % 2, pair = LANE / HASHES / 2;
+    u32 shift = LANE % HASHES, half = LANE / HASHES % 2, pair = LANE / HASHES / 2 % PAIRS;
     u64 parts[2] = {0};
     EACH(block, 2) EACH(part, 2) parts[part] += hashes[2 * pair + block][2 * half + part];
-    const uint4 *key = tail->key + FIRST_KEY_UNITS;
-    key += 2 * (blockIdx.x * PAIRS + pair + shift) + half;
+    const uint4 *key = tail->key + FIRST_KEY_UNITS + 2 * (blockIdx.x * PAIRS + pair + shift) + half;
     u64 sum = nh(0, make_uint4(parts[0], parts[0] >> 32, parts[1], parts[1] >> 32), __ldg(key));
-    EACH(step, 3) sum += __shfl_xor_sync(ALL, sum, HASHES << step);
+    for (u32 step = HASHES; step < 2 * PAIRS * HASHES; step *= 2) sum += __shfl_xor_sync(ALL, sum, step);
     if (LANE < HASHES) atomicAdd(&tail->fingerprint[LANE], sum);
 }
 
@@ -444,12 +443,11 @@ INLINE u32 encode(uint4 *packed, u32 *words, u32 used) {
     EACH(bit, 16) planes[bit] = words[16 + bit];
     Cursor cursor = {(u32 *)packed, 0};
     Presence presence = presence_of_all();
-#pragma unroll 1
+#pragma unroll
     for (u32 half = 0; half < 2; half++, used <<= 16) {
         if (half) EACH(row, ROWS / 2) split_unit(planes + 4 * row, waiting[32 * row]), waiting[32 * row] = zeros;
         __syncwarp();
-        // The shuffle stops the compiler from keeping a register for each bit of the base.
-        encode_half(&cursor, planes, used >> 16, uniform(top), &presence);
+        encode_half(&cursor, planes, used >> 16, top, &presence);
     }
     return min((cursor.at + 127) / 128, (u32)BLOCK_UNITS);
 }
@@ -468,11 +466,15 @@ INLINE void decode(uint4 *block, uint4 *packed) {
     EACH(row, ROWS) block[32 * row] = unit_of(words + 4 * row);
 }
 
-// A warp copies up to a block. All loads come first, so that they wait together.
-INLINE void copy_units(uint4 *to, const uint4 *from, u32 units) {
+// A warp copies up to a block. All loads come first, so that they wait together. What is about to
+// leave the GPU is not worth its place in the cache.
+INLINE void copy_units(uint4 *to, const uint4 *from, u32 units, int is_leaving) {
     uint4 rows[ROWS];
     EACH(row, ROWS) if (32 * row + LANE < units) rows[row] = from[32 * row + LANE];
-    EACH(row, ROWS) if (32 * row + LANE < units) to[32 * row + LANE] = rows[row];
+    EACH(row, ROWS) if (32 * row + LANE < units) {
+        if (is_leaving) __stcs(to + 32 * row + LANE, rows[row]);
+        else to[32 * row + LANE] = rows[row];
+    }
 }
 
 // The grid has one thread block for every WARPS blocks of the page, and none spans two sectors.
@@ -514,8 +516,8 @@ KERNEL void ulms_pack(const uint4 *page, uint4 *staging, u64 sectors, Mailbox *m
     u32 offset = offsets[WARP];
     if (go && LANE == 0) ((u32 *)staging)[BLOCK_NUMBER] = offset << 9 | units;
     if (offset + units > CAPACITY_UNITS) return;
-    if (units == BLOCK_UNITS) copy_units(staging + offset, block, BLOCK_UNITS);
-    else copy_units(staging + offset, packed[WARP], units);
+    if (units == BLOCK_UNITS) copy_units(staging + offset, block, BLOCK_UNITS, 1);
+    else copy_units(staging + offset, packed[WARP], units, 1);
 }
 
 KERNEL void ulms_unpack(uint4 *page, uint4 *staging, u64 sectors, Mailbox *mailbox) {
@@ -525,12 +527,25 @@ KERNEL void ulms_unpack(uint4 *page, uint4 *staging, u64 sectors, Mailbox *mailb
     // The staging buffer is ours whatever the host decides, so reading it need not wait.
     u32 verdict = verdict_so_far(tail), entry = __ldg((const u32 *)staging + BLOCK_NUMBER);
     u32 units = uniform(entry % 512), holds_data = HOLDS_DATA(sectors);
-    if (holds_data) copy_units(packed[WARP], staging + entry / 512, units);
+    if (holds_data) copy_units(packed[WARP], staging + entry / 512, units, 0);
     int go = enter(tail, mailbox, verdict);
     if (threadIdx.x == 0) leave(tail, mailbox, 0, 0);
     if (!go || !holds_data) return;
     __syncwarp();
-    if (units == BLOCK_UNITS) copy_units(block, packed[WARP], BLOCK_UNITS);
+    if (units == BLOCK_UNITS) copy_units(block, packed[WARP], BLOCK_UNITS, 0);
     else if (units) decode(block + LANE, packed[WARP]);
     else EACH(row, ROWS) block[32 * row + LANE] = make_uint4(0, 0, 0, 0);
+}
+
+// Copies a packed page from the buffer to its two pieces on the shelf, or back. The driver's own
+// copy would do, but could not be withdrawn.
+KERNEL void ulms_shelve(uint4 *staging, uint4 *first, u64 first_bytes, uint4 *second, u64 second_bytes,
+                        u64 is_out, Tail *tail, Mailbox *mailbox) {
+    u32 split = first_bytes / 16, units = split + second_bytes / 16, threads = gridDim.x * 32 * WARPS;
+    if (enter(tail, mailbox, verdict_so_far(tail)))
+        for (u32 unit = blockIdx.x * 32 * WARPS + threadIdx.x; unit < units; unit += threads) {
+            uint4 *shelved = unit < split ? first + unit : second + (unit - split);
+            *(is_out ? shelved : staging + unit) = *(is_out ? staging + unit : shelved);
+        }
+    if (threadIdx.x == 0) leave(tail, mailbox, 0, 0);
 }

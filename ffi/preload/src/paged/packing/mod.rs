@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use cuda_sys_shim::cuda::*;
 use rustix::rand::{GetRandomFlags, getrandom};
-use ulms_core::engine::{Report, Run};
+use ulms_core::engine::{Kernel, Piece, Report, Run};
 use ulms_core::packing::{format::BLOCK_BYTES, most_packed_bytes};
 
 use crate::driver::{Context, Event, Function, Result, Stream, output};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 /// The kernels have these two built in.
-const WARPS: u32 = 8;
+const WARPS: u32 = 4;
 const COUNTER_BYTES: usize = 128;
 /// Enough for the fingerprint of a 16 MiB page, and no more than a sixteenth of a 2 MiB one.
 const KEY_BYTES: usize = 80 << 10;
@@ -45,7 +45,7 @@ pub struct Buffer {
     pub context: Context,
     pub event: Event,
     stream: Stream,
-    functions: [Function; 2],
+    functions: [Function; 3],
     /// Both are in pinned host memory.
     mailbox: u64,
     tail: u64,
@@ -62,6 +62,7 @@ impl Buffer {
             let functions = [
                 Function::in_module(module, c"ulms_pack")?,
                 Function::in_module(module, c"ulms_unpack")?,
+                Function::in_module(module, c"ulms_shelve")?,
             ];
             let bytes = mailbox_bytes + TAIL_BYTES;
             // SAFETY: `output` supplies the only pointer.
@@ -92,12 +93,12 @@ impl Buffer {
         unsafe { &*(self.mailbox as *const Mailbox) }
     }
 
-    /// Queues the packing of a page into the buffer, or its unpacking from there, and then the event.
+    /// Queues a kernel that fills or reads the buffer, and then the event.
     /// Nothing is left running after a failure.
     ///
     /// # Safety
     /// The staging frame stays mapped and otherwise unused until the event has passed, and the plain
-    /// extent until then or until the kernel is withdrawn.
+    /// extent or the pieces until then or until the kernel is withdrawn.
     pub unsafe fn launch(&self, run: &Run) -> Result {
         let Run {
             kernel,
@@ -115,14 +116,38 @@ impl Buffer {
             flag.store(0, SeqCst);
         }
         let (context, stream) = (self.context, self.stream);
+        let [pack, unpack, shelve] = self.functions;
+        let shelving = |pieces: [Piece; 2], is_out: bool| {
+            let [first, second] = pieces.map(|it| it.frame.start + it.offset);
+            let [first_bytes, second_bytes] = pieces.map(|it| it.bytes);
+            [
+                staging.frame.start,
+                first,
+                first_bytes,
+                second,
+                second_bytes,
+                is_out.into(),
+                tail,
+                self.mailbox,
+            ]
+        };
         let queued = context.within(|| {
             if staging.is_fresh {
                 // SAFETY: the caller's, and the source never changes.
                 unsafe { stream.copy(tail, self.tail, TAIL_BYTES as u64) }?;
             }
-            // SAFETY: the arguments match both kernels, and the rest is the caller's.
+            // SAFETY: the arguments match each kernel, and the rest is the caller's.
             unsafe {
-                self.functions[kernel as usize].launch(blocks, 32 * WARPS, arguments, stream)
+                match kernel {
+                    Kernel::Pack => pack.launch(blocks, 32 * WARPS, arguments, stream),
+                    Kernel::Unpack => unpack.launch(blocks, 32 * WARPS, arguments, stream),
+                    Kernel::Shelve(it) => {
+                        shelve.launch(blocks, 32 * WARPS, shelving(it, true), stream)
+                    }
+                    Kernel::Unshelve(it) => {
+                        shelve.launch(blocks, 32 * WARPS, shelving(it, false), stream)
+                    }
+                }
             }?;
             self.event.record(stream)
         });
