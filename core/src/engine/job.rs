@@ -224,7 +224,9 @@ impl Job {
             },
             Step::Spill(0) if is_split => Step::Spill(1),
             Step::Spill(_) => {
-                slot.map(|slot| stock.set_contents(slot, stock.contents_for(page, slot)));
+                if let Some(slot) = slot {
+                    stock.set_contents(slot, stock.contents_for(page, slot));
+                }
                 stock.shelf.remove(page);
                 match self.order.kind {
                     MoveKind::Spill => Step::End(self.order.from),

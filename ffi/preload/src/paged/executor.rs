@@ -168,12 +168,12 @@ impl Executor {
         for (run, buffer, launched_at) in std::mem::take(&mut self.kernels) {
             let is_late = || launched_at.elapsed() > KERNEL_PATIENCE;
             // Its mailbox can be read without the driver.
-            let may_have_ended =
-                buffer.report().is_some() || launched_at.elapsed() > KERNEL_SILENCE;
-            match may_have_ended
-                .then(|| buffer.context.has_reached(buffer.event))
-                .unwrap_or(Ok(false))
-            {
+            let has_ended =
+                match buffer.report().is_some() || launched_at.elapsed() > KERNEL_SILENCE {
+                    true => buffer.context.has_reached(buffer.event),
+                    false => Ok(false),
+                };
+            match has_ended {
                 Ok(true) => self.answer_run(&run, Some(buffer), false),
                 Ok(false) if is_late() && buffer.withdraw() => {
                     self.withdrawn.push((run.staging.buffer, buffer));
