@@ -140,8 +140,9 @@ fn a_reporter_that_finds_paging_over_sees_its_result() {
         let device = Arc::new(Device::default());
         device.gate.begin_paging();
         let pager = spawn_with(&device, |device| {
-            device.move_out_and_back();
+            // The engines change after the proposal, so its fence does not cover that.
             device.gate.propose_end();
+            device.move_out_and_back();
             assert!(device.gate.end_paging(None, false));
         });
         if device.gate.mode_after_report() == Mode::Fitting {
