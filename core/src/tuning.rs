@@ -135,8 +135,8 @@ tuning! {
 
     // The shelf.
 
-    /// Times the packing of a page that its way over the shelf costs, with its kernels and mappings.
-    shelving_cost: u32 = 3,
+    /// What a page's way over the shelf costs besides its packing and unpacking: two driver calls.
+    shelving_time: Duration = Duration::from_micros(90),
     /// Hundredths of the frames by which the shelf grows or shrinks: enough for the gain to show.
     shelf_step_percent: usize = 15,
     /// Such steps at most. The other frames are for what is in use, or on its way.
@@ -151,6 +151,16 @@ tuning! {
     backlog_copies: usize = 2,
     /// Bytes of slots pinned for it at a time. An allocation waits for those under way.
     shelf_slot_bytes: u64 = 256 << 20,
+
+    // Graphs.
+
+    /// Bytes that a segment may name beyond its first node. Their kernels outlast its launch, and
+    /// none of its pages can move while it runs.
+    segment_bytes: u64 = 64 << 20,
+    /// Such segments that a budget holds, at the least.
+    segments_per_budget: u64 = 32,
+    /// Segments' worth of bytes from which a child graph is cut too. Each change to it then cuts it anew.
+    segments_per_child: u64 = 16,
 
     // The end of paging.
 

@@ -132,11 +132,12 @@ impl Packer {
         frames * steps * TUNING.shelf_step_percent / 100
     }
 
-    /// Counts an operation. The speeds are those of the link and of the packing kernel.
+    /// Counts an operation. The speeds are those of the link and of the packing kernel, in pages a second.
     pub fn count_operation(&mut self, period: u64, link: f64, codec: f64) {
         let saving = 1.0 - self.packed_bytes.1 as f64 / self.packed_bytes.0.max(1) as f64;
         // Each frame on the shelf keeps that share of one off the link, and has one more page move.
-        let may_pay = || link > 0.0 && saving * codec > f64::from(TUNING.shelving_cost) * link;
+        let cost = || 2.0 / codec + TUNING.shelving_time.as_secs_f64();
+        let may_pay = || link > 0.0 && saving > cost() * link;
         self.trials.count(period, may_pay);
     }
 

@@ -79,8 +79,9 @@ impl Traffic {
     }
 
     pub fn count_operation(&mut self, period: u64) {
-        let link = self.links[Direction::In as usize].speed();
-        (self.packer).count_operation(period, link, self.codec.speed());
+        let meters = [&self.links[Direction::In as usize], &self.codec];
+        let [link, codec] = meters.map(|it| it.speed() / self.page_bytes as f64);
+        self.packer.count_operation(period, link, codec);
     }
 
     /// The meter of a step that the GPU takes.
