@@ -14,6 +14,7 @@ pub mod engine;
 pub mod epoch;
 pub mod forecast;
 pub mod gate;
+pub mod graph;
 pub mod hints;
 pub mod packing;
 pub mod paging;

@@ -14,6 +14,8 @@ pub struct Capture {
     thread: u64,
     mode: CUstreamCaptureMode,
     spoiled: bool,
+    /// What the last query lent.
+    pub lent: Vec<CUgraphNode>,
 }
 
 /// Where a stream or an event stands in a capture.
@@ -82,13 +84,23 @@ impl Driver {
         })
     }
 
+    /// The nodes that a capturing stream's next one would follow directly.
+    pub fn last_nodes(&self, stream: CUstream) -> Vec<CUgraphNode> {
+        let all = self.streams[&stream]
+            .capture
+            .iter()
+            .flat_map(|it| &it.after);
+        let passed = BTreeSet::from_iter(all.clone().flat_map(|it| &self.nodes[it].after));
+        all.filter(|it| !passed.contains(it)).copied().collect()
+    }
+
     pub fn capture_work(&mut self, stream: CUstream, work: Work) -> Outcome {
         let graph = self.capture_of(stream).ok_or(CUDA_ERROR_ILLEGAL_STATE)?;
         require(
             !self.captures[&graph].spoiled,
             CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
         )?;
-        let node = self.add_node(graph, &[], work)?;
+        let node = self.add_node(graph, &self.last_nodes(stream), work)?;
         self.join_capture(
             stream,
             Position {
@@ -138,6 +150,7 @@ impl Call {
                 thread: thread_id(),
                 mode,
                 spoiled: false,
+                lent: Vec::new(),
             },
         );
         self.join_capture(
@@ -157,6 +170,7 @@ impl Call {
             thread,
             mode,
             spoiled,
+            ..
         } = self.captures[&graph];
         if origin != stream {
             return Err(self.spoil(graph, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED));

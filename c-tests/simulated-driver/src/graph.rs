@@ -1,9 +1,12 @@
-//! Graphs. Nodes run one at a time in the order they were added, which respects their edges.
+//! Graphs. Nodes run one at a time, and of those that their edges allow, the last to be added goes
+//! first. So a missing edge shows.
 
+use std::collections::BTreeSet;
 use std::mem::discriminant;
 
 use cuda_sys_shim::cuda::*;
 
+use crate::clock::Clock;
 use crate::driver::{Call, Driver};
 use crate::work::Work;
 use crate::{Outcome, require, valid};
@@ -15,17 +18,23 @@ pub struct Graph {
 
 pub struct Node {
     graph: CUgraph,
+    pub after: Vec<CUgraphNode>,
+    /// The node that it was cloned from.
+    original: Option<CUgraphNode>,
     pub work: Work,
 }
 
 /// A copy of a graph's work, which outlives the graph.
 pub struct Executable {
     steps: Vec<Step>,
+    /// Its launches run one after another, whatever their streams.
+    launched: Clock,
 }
 
 struct Step {
     node: CUgraphNode,
     kind: CUgraphNodeType,
+    is_enabled: bool,
     /// Several for a child graph.
     work: Vec<Work>,
 }
@@ -45,22 +54,72 @@ impl Driver {
         for &node in after {
             valid(self.nodes.find(node)?.graph == graph)?;
         }
-        let node = self.nodes.add(Node { graph, work });
+        let node = self.nodes.add(Node {
+            graph,
+            after: after.to_vec(),
+            original: None,
+            work,
+        });
         self.graphs.find_mut(graph)?.nodes.push(node);
         Ok(node)
     }
 
-    pub fn clone_graph(&mut self, original: CUgraph) -> Outcome<CUgraph> {
-        let nodes = self.graphs.find(original)?.nodes.clone();
+    pub fn clone_graph(&mut self, graph: CUgraph) -> Outcome<CUgraph> {
+        let originals = self.graphs.find(graph)?.nodes.clone();
+        let has_memory = |it| {
+            matches!(
+                self.nodes[it].work,
+                Work::GraphAllocation(_) | Work::GraphFree
+            )
+        };
+        require(!originals.iter().any(has_memory), CUDA_ERROR_NOT_SUPPORTED)?;
         let clone = self.create_graph();
-        for node in nodes {
-            let work = match self.nodes[&node].work.clone() {
-                Work::Child(child) => Work::Child(self.clone_graph(child)?),
-                work => work,
-            };
-            self.add_node(clone, &[], work)?;
+        for original in originals {
+            let after = self.nodes[&original].after.iter();
+            let after = after.map(|&it| self.find_in_clone(it, clone));
+            let after = after.collect::<Outcome<Vec<_>>>()?;
+            let work = self.own_copy(self.nodes[&original].work.clone())?;
+            let node = self.add_node(clone, &after, work)?;
+            self.nodes.find_mut(node)?.original = Some(original);
         }
         Ok(clone)
+    }
+
+    /// A node has a child graph to itself.
+    pub fn own_copy(&mut self, work: Work) -> Outcome<Work> {
+        match work {
+            Work::Child(child) => self.clone_graph(child).map(Work::Child),
+            work => Ok(work),
+        }
+    }
+
+    pub fn find_in_clone(&self, original: CUgraphNode, clone: CUgraph) -> Outcome<CUgraphNode> {
+        self.nodes.find(original)?;
+        let mut nodes = self.graphs.find(clone)?.nodes.iter().rev().copied();
+        (nodes.find(|it| self.nodes[it].original == Some(original))).ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+
+    pub fn set_node(&mut self, node: CUgraphNode, work: Work) -> Outcome {
+        valid(self.nodes.find(node)?.work.node_type() == work.node_type())?;
+        let work = self.own_copy(work)?;
+        match std::mem::replace(&mut self.nodes.find_mut(node)?.work, work) {
+            Work::Child(old) => self.destroy_graph(old),
+            _ => Ok(()),
+        }
+    }
+
+    /// Its edges go with it, and none takes their place.
+    pub fn destroy_node(&mut self, node: CUgraphNode) -> Outcome {
+        let Node { graph, work, .. } = self.nodes.take(node)?;
+        let others = &mut self.graphs.find_mut(graph)?.nodes;
+        others.retain(|&other| other != node);
+        for &other in &*others {
+            self.nodes.find_mut(other)?.after.retain(|&it| it != node);
+        }
+        match work {
+            Work::Child(child) => self.destroy_graph(child),
+            _ => Ok(()),
+        }
     }
 
     pub fn destroy_graph(&mut self, graph: CUgraph) -> Outcome {
@@ -85,22 +144,32 @@ impl Driver {
     }
 
     fn steps(&self, graph: CUgraph) -> Outcome<Vec<Step>> {
-        let step = |&node| {
-            let work = &self.nodes.find(node)?.work;
-            Ok(Step {
+        let (mut left, mut steps) = (self.graphs.find(graph)?.nodes.clone(), Vec::new());
+        let mut done = BTreeSet::new();
+        while let Some(index) =
+            (left.iter()).rposition(|it| self.nodes[it].after.iter().all(|it| done.contains(it)))
+        {
+            let node = left.remove(index);
+            let work = &self.nodes[&node].work;
+            done.insert(node);
+            steps.push(Step {
                 node,
                 kind: work.node_type(),
+                is_enabled: true,
                 work: self.flatten(work)?,
-            })
-        };
-        self.graphs.find(graph)?.nodes.iter().map(step).collect()
+            });
+        }
+        Ok(steps)
     }
 
     pub fn instantiate(&mut self, graph: CUgraph) -> Outcome<CUgraphExec> {
         self.current()?;
         let steps = self.steps(graph)?;
         self.executables.recycle();
-        Ok(self.executables.add(Executable { steps }))
+        Ok(self.executables.add(Executable {
+            steps,
+            launched: Clock::default(),
+        }))
     }
 
     pub fn destroy_executable(&mut self, executable: CUgraphExec) -> Outcome {
@@ -129,6 +198,21 @@ impl Driver {
         Ok(CU_GRAPH_EXEC_UPDATE_SUCCESS)
     }
 
+    fn step(&mut self, executable: CUgraphExec, node: CUgraphNode) -> Outcome<&mut Step> {
+        let mut steps = self.executables.find_mut(executable)?.steps.iter_mut();
+        (steps.find(|step| step.node == node)).ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+
+    pub fn enable_step(
+        &mut self,
+        executable: CUgraphExec,
+        node: CUgraphNode,
+        is_enabled: bool,
+    ) -> Outcome {
+        self.step(executable, node)
+            .map(|step| step.is_enabled = is_enabled)
+    }
+
     pub fn update_step(
         &mut self,
         executable: CUgraphExec,
@@ -136,10 +220,7 @@ impl Driver {
         work: Work,
     ) -> Outcome {
         let flat = self.flatten(&work)?;
-        let mut steps = self.executables.find_mut(executable)?.steps.iter_mut();
-        let step = steps
-            .find(|step| step.node == node)
-            .ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let step = self.step(executable, node)?;
         let same_shape = step
             .work
             .iter()
@@ -157,10 +238,19 @@ impl Driver {
 impl Call {
     pub fn launch_graph(&mut self, executable: CUgraphExec, stream: CUstream) -> Outcome {
         let stream = self.uncaptured(stream)?;
-        let steps = self.executables.find(executable)?.steps.iter();
-        for work in steps.flat_map(|step| step.work.clone()).collect::<Vec<_>>() {
-            self.enqueue(stream, work);
+        let Executable { steps, launched } = self.executables.find(executable)?;
+        let enabled = steps.iter().filter(|step| step.is_enabled);
+        let all = Vec::from_iter(enabled.flat_map(|step| step.work.clone()));
+        let (launched, queue) = (launched.clone(), self.streams[&stream].queue);
+        self.queues[queue].tail.join(&launched);
+        for work in all {
+            match work {
+                Work::RecordEvent(event) => self.record_event(event, stream)?,
+                Work::WaitEvent(event) => self.wait_event(stream, event)?,
+                work => _ = self.enqueue(stream, work),
+            }
         }
+        self.executables.find_mut(executable)?.launched = self.stream_work(stream);
         Ok(())
     }
 }

@@ -30,6 +30,9 @@ pub enum Work {
     GraphAllocation(#[expect(dead_code, reason = "held, not read")] Rc<GraphMemory>),
     GraphFree,
     Child(CUgraph),
+    /// Only in a graph, whose launch makes the calls of these names.
+    RecordEvent(CUevent),
+    WaitEvent(CUevent),
     Empty,
 }
 
@@ -98,6 +101,8 @@ impl Work {
             }
             Self::GraphAllocation(_) => CU_GRAPH_NODE_TYPE_MEM_ALLOC,
             Self::GraphFree => CU_GRAPH_NODE_TYPE_MEM_FREE,
+            Self::RecordEvent(_) => CU_GRAPH_NODE_TYPE_EVENT_RECORD,
+            Self::WaitEvent(_) => CU_GRAPH_NODE_TYPE_WAIT_EVENT,
             Self::Child(_) => CU_GRAPH_NODE_TYPE_GRAPH,
             _ => CU_GRAPH_NODE_TYPE_EMPTY,
         }

@@ -7,6 +7,8 @@ mod harness;
 mod limits;
 mod packing;
 mod process;
+mod segments;
 mod topics;
 mod traces;
 mod unseen;
+mod xla;

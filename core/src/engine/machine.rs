@@ -5,6 +5,8 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use rangemap::RangeSet;
+
 use super::demand::Demand;
 use super::lanes::Lanes;
 use super::latches::Latches;
@@ -42,6 +44,8 @@ pub struct Engine {
     pub(super) unbacked: BTreeSet<u64>,
     /// While starting: the pages from before, each with an anchor.
     pub(super) earlier: BTreeSet<u64>,
+    /// What graphs have spent. Paging cannot end until it is live again, since no report will say so.
+    pub(super) spent: RangeSet<u64>,
     /// The frames that the shelf would have, given slots for the pages that it displaces.
     pub(super) shelf_wanted: usize,
     pub(super) is_tidying: bool,
@@ -72,6 +76,7 @@ impl Engine {
             postponed: VecDeque::new(),
             unbacked: BTreeSet::new(),
             earlier: BTreeSet::new(),
+            spent: RangeSet::new(),
             shelf_wanted: 0,
             is_tidying: false,
             stock_changes: 0,
@@ -112,6 +117,12 @@ impl Engine {
             let long = TUNING.quiet_with_gaps << (2 * (self.times_begun - 1)).min(8);
             let allows_gaps = quiet.is_multiple_of(long) || self.ending == Some(true);
             self.ending = (allows_gaps || self.does_everything_fit()).then_some(allows_gaps);
+            if self.ending.is_some() {
+                let spent = core::mem::take(&mut self.spent);
+                spent
+                    .into_iter()
+                    .for_each(|it| self.pager.block_created(it));
+            }
         }
         let ticket = self.pager.submit(operation);
         Some((ticket, self.pager.is_ready(ticket)))
@@ -126,14 +137,16 @@ impl Engine {
         match event {
             Event::Created(range) if is_fitting => self.want_frames(&range),
             Event::Created(range) => self.pager.block_created(range),
-            Event::Dropped(_) | Event::Freed(_) if is_fitting => {}
+            Event::Dropped(_) | Event::Spent(_) | Event::Freed(_) if is_fitting => {}
             Event::Dropped(range) => {
-                // Its pages will not come back as they left.
-                for page in self.pages_of(&range) {
-                    self.traffic.stock.slots.forget(page);
-                    self.traffic.packer.verdicts.note_drop(page);
-                }
+                self.forget_contents(&range);
                 self.pager.block_dropped(range);
+            }
+            Event::Spent(range) => {
+                self.forget_contents(&range);
+                self.spent
+                    .extend((!range.is_empty()).then(|| range.clone()));
+                self.pager.block_freed(range);
             }
             Event::Freed(range) => self.pager.block_freed(range),
             Event::Anchored(range) => self.pager.anchor(range),
@@ -182,6 +195,21 @@ impl Engine {
         }
     }
 
+    /// Its pages will not come back as they left.
+    fn forget_contents(&mut self, range: &Range<u64>) {
+        for page in self.pages_of(range) {
+            self.traffic.stock.slots.forget(page);
+            self.traffic.packer.verdicts.note_drop(page);
+        }
+        self.forget_spent(range);
+    }
+
+    fn forget_spent(&mut self, range: &Range<u64>) {
+        if !range.is_empty() && self.spent.overlaps(range) {
+            self.spent.remove(range.clone());
+        }
+    }
+
     /// The events after which the pager's pages or its capacity may differ.
     fn resize(&mut self, event: Event<'_>) {
         match event {
@@ -190,6 +218,7 @@ impl Engine {
                 self.has_asked_for_slots = false;
             }
             Event::Vacated(range) => {
+                self.forget_spent(&range);
                 (self.demand.vacate(&range).into_iter()).for_each(|page| self.make_spare(page))
             }
             Event::Promised(bytes) => self.demand.promised_pages += self.demand.pages_for(bytes),

@@ -30,6 +30,8 @@ pub enum Event<'a> {
     Created(Range<u64>),
     /// The framework has dropped a tensor.
     Dropped(Range<u64>),
+    /// A graph's replay has no more use for these bytes. The next will use them again, unreported.
+    Spent(Range<u64>),
     /// An allocation is dead.
     Freed(Range<u64>),
     /// These addresses must stay mapped. Anchors are counted.

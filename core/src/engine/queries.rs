@@ -103,6 +103,7 @@ impl Engine {
         (allows_gaps || self.does_everything_fit())
             && self.count(Tier::Card) <= self.demand.frame_limit()
             && self.demand.spare.is_empty()
+            && self.spent.is_empty()
             && self.traffic.packer.is_idle()
             && self.pager.is_idle()
             && self.pager.live_pages_resident()

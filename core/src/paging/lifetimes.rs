@@ -33,7 +33,7 @@ enum Released {
 }
 
 #[derive(Default)]
-pub(super) struct Lifetimes {
+pub(crate) struct Lifetimes {
     /// Addresses that are not here are live. Adjacent dead ranges merge.
     released: RangeMap<u64, Released>,
     /// Oldest first. An entry speaks only for the parts that still carry its stamp.

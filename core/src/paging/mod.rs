@@ -30,6 +30,7 @@ mod tickets;
 
 use core::ops::Range;
 
+pub(crate) use lifetimes::Lifetimes;
 pub use location::{Extent, Location, Tier};
 pub use pager::Pager;
 pub use sectors::{Sectors, pages_of};

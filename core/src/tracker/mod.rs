@@ -296,16 +296,42 @@ impl Tracker {
         exception.is_none() && covered >= range.end && !self.touches_held(range, guard)
     }
 
+    /// Whether a framework has reported any tensor.
+    #[inline]
+    pub fn has_tensors(&self) -> bool {
+        !self.tensors.is_vacant()
+    }
+
     /// Visits, in ascending order, the parts of `range` that are known to be dead.
     pub fn for_each_dropped(
         &self,
         range: Range<u64>,
         guard: &Guard,
+        visit: impl FnMut(Range<u64>),
+    ) {
+        self.for_each_released(range, false, guard, visit);
+    }
+
+    /// The same for those that would be, if their allocations were not held.
+    pub fn for_each_held_drop(
+        &self,
+        range: Range<u64>,
+        guard: &Guard,
+        visit: impl FnMut(Range<u64>),
+    ) {
+        self.for_each_released(range, true, guard, visit);
+    }
+
+    fn for_each_released(
+        &self,
+        range: Range<u64>,
+        is_held: bool,
+        guard: &Guard,
         mut visit: impl FnMut(Range<u64>),
     ) {
         self.tensors.scan(range.clone(), guard, |tensor| {
-            if !tensor.is_live() && !self.touches_held(tensor.range(), guard) {
-                visit(tensor.start.max(range.start)..tensor.end.min(range.end));
+            if !tensor.is_live() && self.touches_held(tensor.range(), guard) == is_held {
+                visit(intersection(&tensor.range(), &range));
             }
             None::<()>
         });

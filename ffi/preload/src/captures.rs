@@ -55,8 +55,13 @@ pub fn forget_context(context: Context) {
 }
 
 #[inline]
+pub fn count() -> usize {
+    COUNT.load(SeqCst)
+}
+
+#[inline]
 pub fn is_any_under_way() -> bool {
-    COUNT.load(SeqCst) > 0
+    count() > 0
 }
 
 /// Whether work for `stream` goes into a graph.

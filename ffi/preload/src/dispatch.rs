@@ -5,6 +5,7 @@ use cuda_sys_shim::cuda::CUresult;
 use ulms_core::gate::Pass;
 
 use crate::driver::{Result, Stream};
+use crate::paged::journal;
 use crate::work::Work;
 use crate::{captures, gate, paged, recorder, unified};
 
@@ -15,10 +16,25 @@ pub fn submit(
     call: impl Fn() -> CUresult,
     describe: impl FnOnce() -> Work,
 ) -> Result {
-    let pass = gate::enter();
-    let is_observed = pass.is_tracked() || recorder::is_on() || unified::is_chosen();
-    if is_observed {
-        submit_observed(&pass, stream, &call, describe)
+    submit_with(&gate::enter(), stream, call, describe)
+}
+
+/// Whether anything wants to know what a call names.
+#[inline]
+pub fn is_observed(pass: &Pass<'_>) -> bool {
+    pass.is_tracked() || recorder::is_on() || unified::is_chosen() || journal::is_open()
+}
+
+/// [`submit`], for a caller that has passed the gate.
+#[inline]
+pub fn submit_with(
+    pass: &Pass<'_>,
+    stream: Stream,
+    call: impl Fn() -> CUresult,
+    describe: impl FnOnce() -> Work,
+) -> Result {
+    if is_observed(pass) {
+        submit_observed(pass, stream, &call, describe)
     } else {
         call()
     }
@@ -41,14 +57,10 @@ fn submit_work(
     call: &dyn Fn() -> CUresult,
     work: &Work,
 ) -> CUresult {
-    match (captures::include(stream), work) {
-        (Ok(false), _) => {}
-        // Nothing runs now, and the graph is read when it is instantiated.
-        (Ok(true), Work::Transfers(transfers)) if pass.is_tracked() => {
-            return paged::while_mapped(transfers, call);
-        }
-        (Ok(true), _) => return call(),
-        (Err(error), _) => return error,
+    match captures::include(stream) {
+        Ok(false) => {}
+        Ok(true) => return capture(pass, stream, call, work),
+        Err(error) => return error,
     }
     let recorded = || recorder::time(stream, work, call);
     if pass.is_tracked() {
@@ -58,4 +70,16 @@ fn submit_work(
     } else {
         recorded()
     }
+}
+
+/// Nothing runs now, and the graph is read when it is instantiated.
+fn capture(pass: &Pass<'_>, stream: Stream, call: &dyn Fn() -> CUresult, work: &Work) -> CUresult {
+    let status = match work {
+        Work::Transfers(transfers) if pass.is_tracked() => paged::while_mapped(transfers, call),
+        _ => call(),
+    };
+    if status.check().is_ok() && journal::is_open() {
+        journal::add_node(stream, work);
+    }
+    status
 }

@@ -1,6 +1,7 @@
 //! Asking the dynamic linker, without going through our own `dlsym`.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
@@ -164,41 +165,78 @@ pub struct Segment {
     pub is_writable: bool,
 }
 
-/// The segment that holds `address`. Unlike `dladdr`, this does not search a library's symbols.
-pub fn segment_at(address: *const c_void) -> Option<Segment> {
-    type Search = (u64, Option<Segment>);
-    unsafe extern "C" fn visit(
-        file: *mut libc::dl_phdr_info,
-        _: usize,
-        search: *mut c_void,
-    ) -> c_int {
-        // SAFETY: glibc describes one file with its headers and path, and passes on our `Search`.
-        let (file, headers, path, (address, found)) = unsafe {
-            let file = &*file;
-            let headers = std::slice::from_raw_parts(file.dlpi_phdr, file.dlpi_phnum.into());
+/// A file as the loader describes it.
+struct File {
+    base: u64,
+    path: &'static CStr,
+    headers: &'static [libc::Elf64_Phdr],
+}
+
+impl File {
+    /// Each loaded segment, and whether it is writable.
+    fn segments(&self) -> impl Iterator<Item = (Range<u64>, bool)> {
+        let is_loaded =
+            |it: &&libc::Elf64_Phdr| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_R != 0;
+        self.headers.iter().filter(is_loaded).map(|header| {
+            let start = self.base.wrapping_add(header.p_vaddr);
             (
-                file,
-                headers,
-                CStr::from_ptr(file.dlpi_name),
-                &mut *search.cast::<Search>(),
+                start..start + header.p_memsz,
+                header.p_flags & libc::PF_W != 0,
             )
-        };
-        let offset = address.wrapping_sub(file.dlpi_addr);
-        *found = headers
-            .iter()
-            .find(|header| {
-                header.p_type == libc::PT_LOAD
-                    && offset.wrapping_sub(header.p_vaddr) < header.p_memsz
-            })
-            .map(|header| Segment {
-                base: file.dlpi_addr,
-                path,
-                is_writable: header.p_flags & libc::PF_W != 0,
-            });
-        found.is_some().into()
+        })
     }
-    let mut search: Search = (address as u64, None);
-    // SAFETY: `visit` expects exactly this argument.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-    search.1
+
+    /// Unlike `dladdr`, this does not search a library's symbols.
+    fn at(address: u64) -> Option<Self> {
+        type Search = (u64, Option<File>);
+        unsafe extern "C" fn visit(
+            file: *mut libc::dl_phdr_info,
+            _: usize,
+            search: *mut c_void,
+        ) -> c_int {
+            // SAFETY: glibc describes one file with its headers and path, and passes on our `Search`.
+            let (file, (address, found)) = unsafe {
+                let file = File {
+                    base: (*file).dlpi_addr,
+                    path: CStr::from_ptr((*file).dlpi_name),
+                    headers: std::slice::from_raw_parts(
+                        (*file).dlpi_phdr,
+                        (*file).dlpi_phnum.into(),
+                    ),
+                };
+                (file, &mut *search.cast::<Search>())
+            };
+            *found = Some(file).filter(|file| file.segments().any(|(it, _)| it.contains(address)));
+            found.is_some().into()
+        }
+        let mut search: Search = (address, None);
+        // SAFETY: `visit` expects exactly this argument.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+        search.1
+    }
+}
+
+/// The segment that holds `address`.
+pub fn segment_at(address: *const c_void) -> Option<Segment> {
+    let (file, address) = (File::at(address as u64)?, address as u64);
+    let (_, is_writable) = file.segments().find(|(it, _)| it.contains(&address))?;
+    Some(Segment {
+        base: file.base,
+        path: file.path,
+        is_writable,
+    })
+}
+
+/// Whether `text` is among the constants of the file that holds `caller`, a running function.
+pub fn file_contains(caller: *const c_void, text: &[u8]) -> bool {
+    let has_text = |(range, is_writable): (Range<u64>, bool)| {
+        let (start, bytes) = (
+            range.start as *const c_void,
+            (range.end - range.start) as usize,
+        );
+        // SAFETY: the segment is readable, and stays loaded while its file's function runs.
+        !is_writable
+            && !unsafe { libc::memmem(start, bytes, text.as_ptr().cast(), text.len()) }.is_null()
+    };
+    File::at(caller as u64).is_some_and(|file| file.segments().any(has_text))
 }

@@ -1,8 +1,10 @@
 //! What a call asks of the GPU, as plain data.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use rustc_hash::{FxBuildHasher, FxHashSet};
 use ulms_core::epoch::enter;
 use ulms_core::reach::{Integer, for_each_neighbour};
 use ulms_core::small_list::SmallList;
@@ -36,7 +38,10 @@ impl Work {
         match self {
             Self::Launch(launch) => &launch.kernel.name,
             Self::Transfers(_) => "copy",
-            Self::Graph(_) => "graph",
+            Self::Graph(graph) => match &graph.nodes.kernels[..] {
+                [only] => &only.name,
+                _ => "graph",
+            },
             Self::Unbounded => "unknown",
         }
     }
@@ -162,7 +167,7 @@ impl Transfer {
     }
 }
 
-/// Everything that one replay of an executable graph names.
+/// Everything that one launch of an executable graph, or of a segment of it, names.
 #[derive(Default)]
 pub struct Graph {
     /// Tells this graph from others in the sequence of operations.
@@ -172,34 +177,57 @@ pub struct Graph {
     pub habits: Arc<Mutex<Habits>>,
 }
 
+impl Graph {
+    /// `place` tells it from others with the same kernels. It replaces `old`.
+    pub fn new(mut nodes: Nodes, place: usize, old: Option<&Self>) -> Arc<Self> {
+        let mut seen = FxHashSet::default();
+        nodes.kernels.retain(|it| seen.insert(Arc::as_ptr(it)));
+        let kinds = Vec::from_iter(nodes.kernels.iter().map(|kernel| kernel.kind));
+        let kind = FxBuildHasher.hash_one((kinds, place));
+        // Habits go by positions, which a change may have shifted.
+        let same = old.filter(|old| old.kind == kind && lock(&old.habits).is_plain());
+        let habits = same.map(|old| old.habits.clone()).unwrap_or_default();
+        Arc::new(Self {
+            kind,
+            nodes,
+            habits,
+        })
+    }
+}
+
 /// What some nodes of a graph name.
 #[derive(Clone, Default)]
 pub struct Nodes {
     pub kernels: Vec<Arc<Kernel>>,
-    /// From the kernels' arguments.
+    /// Paged memory whose bounds are known: from a copy, or from the time of capture.
+    pub tensors: Vec<Range<u64>>,
+    /// An address in each other block.
     pub addresses: Vec<u64>,
     /// The words and the sure pointers of each custom kernel.
     pub custom: Vec<(Vec<u64>, Vec<u64>)>,
     pub transfers: Vec<Transfer>,
     pub is_unbounded: bool,
+    /// One of them may wait for work that no edge puts before it.
+    pub may_wait: bool,
+    /// Why their graph cannot be cut into segments.
+    pub obstacle: Option<&'static str>,
 }
 
 impl Nodes {
     pub fn extend(&mut self, other: &Self) {
         self.kernels.extend_from_slice(&other.kernels);
+        self.tensors.extend_from_slice(&other.tensors);
         self.addresses.extend_from_slice(&other.addresses);
         self.custom.extend_from_slice(&other.custom);
         self.transfers.extend_from_slice(&other.transfers);
         self.is_unbounded |= other.is_unbounded;
+        self.may_wait |= other.may_wait;
+        self.obstacle = self.obstacle.or(other.obstacle);
     }
 
     /// An address in each block that the nodes name.
     pub fn all_addresses(&self) -> impl Iterator<Item = u64> {
-        let copied = self
-            .transfers
-            .iter()
-            .flat_map(Transfer::ranges)
-            .map(|range| range.start);
-        self.addresses.iter().copied().chain(copied)
+        let tensors = self.tensors.iter().map(|range| range.start);
+        tensors.chain(self.addresses.iter().copied())
     }
 }

@@ -7,6 +7,7 @@ use super::graph_memory::{self, Holder};
 use super::transfer;
 use crate::captures::{self, Capture};
 use crate::driver::Result;
+use crate::paged::journal;
 use crate::work::Transfer;
 use crate::{paged, recorder};
 
@@ -38,6 +39,7 @@ pub fn begin_capture(call: &Call<impl Real>, stream: CUstream) -> Result {
     let stream = call.stream(stream);
     let capture = Capture::announce(stream);
     paged::before_capture();
+    journal::begin();
     call.forward().map(|()| capture.has_begun_in(stream))
 }
 
@@ -50,6 +52,7 @@ pub unsafe fn end_capture(call: &Call<impl Real>, stream: CUstream, graph: *mut 
         // SAFETY: the driver has just written it.
         let graph = unsafe { *graph };
         graph_memory::share(Holder::Captures, Holder::Graph(graph as usize));
+        journal::end(graph);
     }
     if status.is_ok() || was_capturing && stream.is_capturing() == Ok(false) {
         captures::end(stream);

@@ -15,6 +15,7 @@ use ulms_settings::{Analysis, LogLevel};
 use crate::blocks::TRACKER;
 use crate::gate::GATE;
 use crate::hints::{HINTS, heeds};
+use crate::paged::journal;
 use crate::runtime::{is_forked, settings};
 use crate::{factor, paged, recorder, unified};
 
@@ -56,6 +57,9 @@ fn tensor_created(address: u64, bytes: u64, is_hook: bool) {
         HINTS.created(range.clone());
     }
     drop(guard);
+    if journal::is_open() {
+        journal::tensor_created(range.clone());
+    }
     paged::block_created(range);
 }
 
@@ -70,6 +74,9 @@ fn tensor_dropped(address: u64) {
     }
     let is_dead = !TRACKER.touches_held(range.clone(), &guard);
     drop(guard);
+    if journal::is_open() && !is_forked() {
+        journal::tensor_dropped(range.clone());
+    }
     if is_dead && !is_forked() {
         note(Record::Drop { address });
         paged::block_dropped(range);

@@ -1,5 +1,6 @@
 //! Catching driver calls, however the program finds them: by linking, `dlsym` or `cuGetProcAddress`.
 
+mod environment;
 mod lookup;
 mod table;
 

@@ -105,9 +105,27 @@ hooks! {
     cuGraphInstantiate cuGraphInstantiate_v2 cuGraphInstantiateWithFlags cuGraphInstantiateWithParams
     cuGraphInstantiateWithParams_ptsz => |call, executable, from, ..| graph::instantiate(call, executable, from);
     cuGraphExecUpdate cuGraphExecUpdate_v2 => |call, executable, from, ..| graph::update(call, executable, from);
-    cuGraphExecKernelNodeSetParams cuGraphExecKernelNodeSetParams_v2 cuGraphExecMemcpyNodeSetParams
-    cuGraphExecMemsetNodeSetParams cuGraphExecBatchMemOpNodeSetParams cuGraphExecChildGraphNodeSetParams
-    cuGraphExecNodeSetParams => |call, executable, node, to, ..| graph::set_node(call, executable, node, to);
+    cuGraphExecKernelNodeSetParams => |call, executable, node, to|
+        graph::set_node(call, executable, node, to, |own| cuGraphKernelNodeSetParams(own, to));
+    cuGraphExecKernelNodeSetParams_v2 => |call, executable, node, to|
+        graph::set_node(call, executable, node, to, |own| cuGraphKernelNodeSetParams_v2(own, to));
+    cuGraphExecMemcpyNodeSetParams => |call, executable, node, to, _|
+        graph::set_node(call, executable, node, to, |own| cuda_sys_shim::cuda::cuGraphMemcpyNodeSetParams(own, to));
+    cuGraphExecMemsetNodeSetParams => |call, executable, node, to, _|
+        graph::set_node(call, executable, node, to, |own| cuda_sys_shim::cuda::cuGraphMemsetNodeSetParams(own, to));
+    cuGraphExecNodeSetParams => |call, executable, node, to|
+        graph::set_node(call, executable, node, to, |own| cuda_sys_shim::cuda::cuGraphNodeSetParams(own, to));
+    cuGraphExecHostNodeSetParams => |call, executable, node, to|
+        graph::set_node(call, executable, node, to, |own| cuGraphHostNodeSetParams(own, to));
+    cuGraphExecEventRecordNodeSetEvent => |call, executable, node, to|
+        graph::set_node(call, executable, node, to, |own| cuGraphEventRecordNodeSetEvent(own, to));
+    cuGraphExecEventWaitNodeSetEvent => |call, executable, node, to|
+        graph::set_node(call, executable, node, to, |own| cuGraphEventWaitNodeSetEvent(own, to));
+    cuGraphExecChildGraphNodeSetParams => |call, executable, node, to|
+        graph::set_node(call, executable, node, to, |own| graph::set_child(own, to));
+    cuGraphExecBatchMemOpNodeSetParams => |call, executable, node, to|
+        graph::set_node(call, executable, node, to, |_| CUDA_ERROR_NOT_SUPPORTED);
+    cuGraphNodeSetEnabled => |call, executable, _, is_enabled| graph::set_enabled(call, executable, is_enabled != 0);
     cuGraphLaunch cuGraphLaunch_ptsz => |call, executable, on| graph::launch(call, executable, on);
     cuGraphDestroy => |call, target| graph::destroy(call, target);
     cuGraphExecDestroy => |call, executable| graph::destroy_executable(call, executable);

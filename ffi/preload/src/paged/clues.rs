@@ -7,7 +7,7 @@ use ulms_core::reach::Clues;
 
 use super::operands::{INDIRECT, MemoryKind, Operand, Reach, block_at};
 use super::reading::{Readable, Stamps, readable_parts};
-use super::{addresses, contexts, tables};
+use super::{addresses, contexts, replays, tables};
 use crate::blocks::{self, TRACKER};
 use crate::driver::Result;
 use crate::work::Work;
@@ -51,7 +51,11 @@ pub fn follow_clues(work: &Work, reach: &mut Reach) {
     }
     for (range, position) in found {
         if seen.insert(range.clone()) {
-            reach.add(block_at(range.start, guard), INDIRECT);
+            let found = block_at(range.start, guard);
+            match work {
+                Work::Graph(_) => reach.add(replays::widened(found), INDIRECT),
+                _ => reach.add(found, INDIRECT),
+            }
             if !reach.with_clues.contains(&position) {
                 reach.with_clues.push(position);
             }

@@ -36,6 +36,7 @@ pub enum Message {
     Queued(Ticket, Position),
     Created(Range<u64>),
     Dropped(Range<u64>),
+    Spent(Range<u64>),
     Fence(Fence),
 }
 
@@ -241,6 +242,7 @@ impl Device {
                 Message::Queued(ticket, position) => apply(Event::Queued(ticket, position)),
                 Message::Created(range) => apply(Event::Created(range)),
                 Message::Dropped(range) => apply(Event::Dropped(range)),
+                Message::Spent(range) => apply(Event::Spent(range)),
                 Message::Fence(fence) => control.fences.push(fence),
             }
             (left, control.has_news) = (left - 1, true);

@@ -21,7 +21,7 @@ use crate::work::{Transfer, Work};
 
 /// The position of every block that is reached through a table.
 pub const INDIRECT: Position = 0;
-/// That of a module's variables, and of everything in a graph.
+/// That of a module's variables, and of a copy's two ends.
 pub const IMPLIED: Position = 1;
 pub const FIRST_ARGUMENT: Position = 2;
 

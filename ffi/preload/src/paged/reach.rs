@@ -13,7 +13,7 @@ use super::clues::follow_clues;
 use super::contexts::Known;
 use super::foreign::{self, Foreign, ForeignRange};
 use super::operands::*;
-use super::{gpu, registration, search, tables};
+use super::{registration, replays, search, tables};
 use crate::batches;
 use crate::blocks::TRACKER;
 use crate::kernels::Kernel;
@@ -49,7 +49,7 @@ pub fn find_reach(work: &Work, context: &Known, reach: &mut Reach) {
     if cfg!(feature = "unprotected") {
         reach.is_unbounded = false;
     } else if reach.is_custom() || reach.operands.iter().any(may_be_table) {
-        follow_tables(reach);
+        follow_tables(reach, matches!(work, Work::Graph(_)));
         reach.has_table = reach.operands.iter().any(|operand| operand.is_table);
     }
 }
@@ -87,19 +87,11 @@ fn add_custom(words: Vec<(Position, u64)>, pointers: &[u64], reach: &mut Reach) 
     reach.custom.push(words);
 }
 
-/// The tensors of the time of capture are long gone, so a graph reaches whole allocations.
 fn add_graph(graph: &Graph, context: &Known, reach: &mut Reach) {
-    let guard = epoch::enter();
-    for address in graph.nodes.all_addresses() {
-        let found = match block_near(address, &guard) {
-            Found::Block(range, MemoryKind::Paged { .. }) => Found::Block(
-                TRACKER.allocation_at(range.start, &guard).unwrap_or(range),
-                MemoryKind::Paged { is_dropped: false },
-            ),
-            other => other,
-        };
-        reach.add(found, IMPLIED);
-    }
+    let (guard, mut positions) = (epoch::enter(), FIRST_ARGUMENT..);
+    replays::for_each_block(&graph.nodes, |found| {
+        reach.add(found, positions.next().unwrap_or(IMPLIED))
+    });
     for (words, pointers) in &graph.nodes.custom {
         let words = words.iter().map(|&address| (IMPLIED, address));
         add_custom(words.collect(), pointers, reach);
@@ -138,7 +130,7 @@ fn add_variables(kernel: &Kernel, context: &Known, reach: &mut Reach) {
     }
 }
 
-fn follow_tables(reach: &mut Reach) {
+fn follow_tables(reach: &mut Reach, is_graph: bool) {
     // Built only when a table turns up, which for most launches is never.
     let mut seen: Option<FxHashSet<Range<u64>>> = None;
     let mut index = 0;
@@ -156,7 +148,8 @@ fn follow_tables(reach: &mut Reach) {
             });
             for (target, basis) in targets {
                 let has_neighbours = reach.is_custom() && basis == Basis::Seen;
-                for_each_block_in(&target, has_neighbours, |found| match found {
+                let widened = |it| if is_graph { replays::widened(it) } else { it };
+                for_each_block_in(&target, has_neighbours, |found| match widened(found) {
                     Found::Block(range, memory) if seen.insert(range.clone()) => {
                         reach.operands.push(Operand {
                             basis,
@@ -220,14 +213,10 @@ fn suspects_of(operand: &Operand, reach: &mut Reach) -> Vec<(Range<u64>, Basis)>
     let new = Vec::from_iter(suspicions.ranges().iter().filter(is_new).cloned());
     let bytes: u64 = new.iter().map(|range| range.end - range.start).sum();
     let room = counters().budget_bytes.load(Relaxed) / BUDGETS_PER_SUSPECTED_BYTE;
-    let is_resident = |range: &Range<u64>| {
-        let gpu = gpu::at(range.start).ok();
-        gpu.is_none_or(|it| it.device.latches.are_open(range, &epoch::enter()))
-    };
     if suspicions == Targets::Unknown
         || reach.suspected_bytes + bytes > room
         || reach.operands.len() > MOST_OPERANDS_WITH_SUSPECTS && !new.is_empty()
-        || !new.iter().all(is_resident)
+        || !new.iter().all(replays::is_resident)
     {
         reach.unread.push(operand.clone());
         return Vec::new();

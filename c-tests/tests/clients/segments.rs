@@ -1,0 +1,85 @@
+//! Graphs that run in segments. `topics` checks each ordinary case once, with custom kernels.
+
+use ulms_core::trace::Record;
+
+use crate::harness::{BUDGET, MIB, assert_tidy, check_all, paged, paged_as_library};
+
+/// `CLIENT_SEEDS=1000` makes a longer search of it.
+#[test]
+fn random_graphs_under_several_budgets() {
+    let seeds = std::env::var("CLIENT_SEEDS").map_or(4, |count| count.parse().unwrap());
+    let cases = ["segments/random_graph", "segments/random_capture"];
+    let all = (2..2 + seeds).flat_map(|seed| cases.map(|case| (case, seed)));
+    check_all(all, |&(case, seed): &(&str, usize)| {
+        let run = paged_as_library(case)
+            .env("CLIENT_SEED", seed.to_string())
+            .env("ULMS_GPU_MEMORY", ["20MiB", "32MiB", "40MiB"][seed % 3])
+            .succeed();
+        assert!(run.counter("cuGraphDestroyNode") > 0, "not cut in {run}");
+        assert_eq!(run.stat("allocated_bytes"), 0, "a leak in {run}");
+    });
+}
+
+#[test]
+fn a_captured_step_runs_on_the_card_and_moves_no_dead_tensor() {
+    let step = || paged_as_library("segments/training_step");
+    let (dropped, kept) = (step(), step().env("CLIENT_KEEPS_TENSORS", "1"));
+    let [dropped, kept] = [dropped, kept].map(|run| run.succeed());
+    assert_tidy(&dropped);
+    assert_eq!(dropped.stat("in_place_launches"), 0, "{dropped}");
+    // Eight steps, each of which would write out and read back its overflow for nothing.
+    let spared = kept.stat("bytes_in") - dropped.stat("bytes_in");
+    assert!(spared > 8 * (52 * MIB - BUDGET) / 2, "{dropped} {kept}");
+}
+
+#[test]
+fn inputs_and_tables_outlast_a_segment() {
+    let cases = [
+        "input_made_in_the_capture",
+        "table_of_a_tensor_that_is_gone",
+    ];
+    check_all(cases, |case| {
+        let run = paged_as_library(&format!("segments/{case}")).succeed();
+        assert_tidy(&run);
+        assert_eq!(run.stat("in_place_launches"), 0, "{run}");
+    });
+}
+
+#[test]
+fn paging_does_not_end_without_a_graphs_dead_tensors() {
+    let run = paged_as_library("segments/replay_after_paging_has_ended");
+    assert_tidy(&run.driver("KERNEL_US", "0").succeed());
+}
+
+#[test]
+fn a_graph_that_fits_is_launched_whole() {
+    assert_tidy(&paged("segments/graph_that_fits").succeed());
+}
+
+#[test]
+fn a_graph_that_cannot_be_cut_is_explained_once() {
+    let run = paged("segments/graph_with_its_own_memory").env("ULMS_LOG_LEVEL", "warn");
+    let run = run.succeed();
+    let line = "48.0 MiB cannot be cut into segments, because it allocates or frees memory";
+    assert_eq!(run.stderr.matches(line).count(), 1, "{run}");
+    assert!(run.stat("in_place_launches") > 0, "{run}");
+}
+
+#[test]
+fn a_trace_has_each_node_and_the_lives_of_its_tensors() {
+    let run = paged_as_library("segments/training_step")
+        .env("ULMS_GPU_MEMORY", "256MiB")
+        .env("ULMS_TRACE", "trace.%p");
+    let trace = run.succeed().files("trace").concat();
+    let (mut mixes, mut drops, mut ids) = (0, 0, Vec::new());
+    for line in trace.lines().skip(1) {
+        match Record::parse(line, &mut Vec::new()).unwrap() {
+            Some(Record::Name { id, text: "mix" }) => ids.push(id),
+            Some(Record::Launch { id, .. }) => mixes += usize::from(ids.contains(&id)),
+            Some(Record::Drop { .. }) => drops += 1,
+            _ => {}
+        }
+    }
+    // The last two tensors are still in their grace when a replay ends.
+    assert_eq!((mixes, drops), (8 * 72, 12 + 8 * 10));
+}

@@ -1,0 +1,7 @@
+//! Running a CUDA graph in *segments*: runs of its nodes, each of which is one operation.
+
+mod cuts;
+mod journal;
+
+pub use cuts::{Order, Step, segment_sizes};
+pub use journal::{Changes, Journal};
