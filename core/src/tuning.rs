@@ -156,11 +156,11 @@ tuning! {
 
     /// Bytes that a segment may name beyond its first node. Their kernels outlast its launch, and
     /// none of its pages can move while it runs.
-    segment_bytes: u64 = 64 << 20,
+    segment_bytes: u64 = 128 << 20,
     /// Such segments that a budget holds, at the least.
     segments_per_budget: u64 = 32,
     /// Segments' worth of bytes from which a child graph is cut too. Each change to it then cuts it anew.
-    segments_per_child: u64 = 16,
+    segments_per_child: u64 = 8,
 
     // The end of paging.
 
