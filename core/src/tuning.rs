@@ -152,6 +152,15 @@ tuning! {
     /// Bytes of slots pinned for it at a time. An allocation waits for those under way.
     shelf_slot_bytes: u64 = 256 << 20,
 
+    // Very large blocks.
+
+    /// A block is very large if a budget holds fewer than this many. Bringing it in pushes out the others.
+    large_blocks_per_budget: u64 = 2,
+    /// Times that a card's memory is as fast as its link: 40 to 80 on the cards of recent years.
+    card_to_link: f64 = 50.0,
+    /// A kernel uses little of a slice if it takes under one part in this many of the time to read it.
+    sparse_divisor: f64 = 4.0,
+
     // Graphs.
 
     /// Bytes that a segment may name beyond its first node. Their kernels outlast its launch, and

@@ -224,3 +224,27 @@ fn a_latched_page_is_passed_over_until_its_launch_is_submitted() {
     run(&mut pager, pages(0..1));
     assert_eq!(settle(&mut pager)[0].page, 0);
 }
+
+#[test]
+fn only_the_wanted_part_of_a_large_block_is_brought_in() {
+    let mut pager = pager(8, 4);
+    let mut use_slice = |slice| {
+        let touches = &[slice, 0..8].map(|it| Touch {
+            range: pages(it),
+            dropped: false,
+        });
+        let (kind, access) = (0, Access::Partial(1));
+        let ticket = pager.submit(Operation {
+            kind,
+            touches,
+            access,
+        });
+        finish(&mut pager, ticket);
+        let tier = |page| pager.location(page * PAGE).filter(|it| it.is_mapped);
+        Vec::from_iter((0..8).map(|page| tier(page).unwrap().extent.tier))
+    };
+    for start in [0, 4, 2, 6, 0] {
+        let tiers = use_slice(start..start + 2);
+        assert_eq!(tiers[start as usize..][..2], [Tier::Card; 2]);
+    }
+}

@@ -45,7 +45,7 @@ pub(crate) struct Lifetimes {
 impl Lifetimes {
     pub fn count_operation(&mut self, access: Access) {
         self.now.operations += 1;
-        self.now.listed_operations += u64::from(access == Access::Listed);
+        self.now.listed_operations += u64::from(access != Access::Unbounded);
     }
 
     pub fn count_block_event(&mut self) {

@@ -79,6 +79,16 @@ pub struct Operation<'a> {
     pub access: Access,
 }
 
+impl<'a> Operation<'a> {
+    /// The touches that should be on the card.
+    pub fn wanted(&self) -> &'a [Touch] {
+        match self.access {
+            Access::Partial(count) => self.touches.get(..count).unwrap_or(self.touches),
+            Access::Listed | Access::Unbounded => self.touches,
+        }
+    }
+}
+
 /// A range that an operation may read and write.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Touch {
@@ -93,6 +103,8 @@ pub struct Touch {
 pub enum Access {
     /// Its touches only.
     Listed,
+    /// The same, but only so many of them should be on the card. The rest need only be mapped.
+    Partial(usize),
     /// Anything that is not dead, through pointers that its arguments do not show.
     Unbounded,
 }

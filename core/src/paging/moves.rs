@@ -85,9 +85,9 @@ impl Pager {
             return Some(choice);
         }
         let wanted = self.service.frames_wanted();
-        if self.service.unbounded && wanted == 0 {
-            // It can start only when nothing moves.
-            return self.map_any_live_page();
+        if (self.service.unbounded || !self.service.rest.is_empty()) && wanted == 0 {
+            // It can start only when none of these moves.
+            return self.map_the_rest();
         }
         if let Some(id) = self.first_idle(List::VacantSlots) {
             return Some((id, MoveKind::Discard));
@@ -148,6 +148,7 @@ impl Pager {
                 service.to_map.push_back(id);
             }
         }
+        service.rest.extend(entry.rest.iter().map(|&(id, _)| id));
         let in_place = if entry.expedited {
             usize::MAX
         } else {
@@ -252,12 +253,16 @@ impl Pager {
         None
     }
 
-    fn map_any_live_page(&mut self) -> Choice {
-        let ids = self.pages.unseen_by_unbounded();
+    fn map_the_rest(&mut self) -> Choice {
+        let is_unbounded = self.service.unbounded;
+        let ids = match is_unbounded {
+            true => self.pages.unseen_by_unbounded(),
+            false => &self.service.rest,
+        };
         let start = self.service.cursor.min(ids.len());
         self.service.cursor = (start..ids.len()).chain(0..start).find(|&index| {
             let page = &self.pages[ids[index]];
-            page.is_live() && !page.is_mapped() && page.moving.is_none()
+            (page.is_live() || !is_unbounded) && !page.is_mapped() && page.moving.is_none()
         })?;
         self.map_somehow(ids[self.service.cursor])
     }

@@ -226,12 +226,13 @@ impl Pager {
         self.lifetimes.count_operation(operation.access);
         let (geometry, clock) = (self.geometry, self.clock);
         let (ticket, entry) = self.tickets.open(clock, operation.access);
-        for touch in operation
-            .touches
-            .iter()
-            .filter(|touch| !touch.range.is_empty())
-        {
-            self.plan.count_touched(touch.range.end - touch.range.start);
+        let wanted = operation.wanted();
+        let touches = operation.touches.iter().enumerate();
+        for (index, touch) in touches.filter(|(_, touch)| !touch.range.is_empty()) {
+            let is_wanted = index < wanted.len();
+            if is_wanted {
+                self.plan.count_touched(touch.range.end - touch.range.start);
+            }
             if touch.dropped {
                 self.lifetimes.revive(&touch.range);
             } else {
@@ -244,6 +245,11 @@ impl Pager {
                 let sectors = geometry.overlapped(number, &touch.range);
                 self.pages.mark_use(id, sectors, |page| {
                     page.revive(sectors);
+                    if !is_wanted && page.touched_at != clock {
+                        page.waiters += 1;
+                        page.indifferent_waiters += 1;
+                        return entry.rest.push((id, sectors));
+                    }
                     page.is_latched = false;
                     if page.touched_at != clock {
                         self.plan.count_idleness(clock - page.touched_at);
@@ -258,10 +264,7 @@ impl Pager {
             }
         }
 
-        self.forecast.record(
-            operation.kind,
-            operation.touches.iter().map(|touch| touch.range.clone()),
-        );
+        (self.forecast).record(operation.kind, wanted.iter().map(|it| it.range.clone()));
         if self.pages.tally().live > self.frames {
             self.crowded_at = clock;
         }
@@ -336,9 +339,11 @@ impl Pager {
         };
         let is_missing = |page: &Page| page.is_live() && !page.is_mapped();
         match entry.access {
-            Access::Listed => (entry.pages.iter())
-                .filter(|(id, _)| !self.pages[*id].is_resident())
-                .count(),
+            Access::Listed | Access::Partial(_) => {
+                let own = (entry.pages.iter()).filter(|(id, _)| !self.pages[*id].is_resident());
+                let rest = (entry.rest.iter()).filter(|(id, _)| !self.pages[*id].is_mapped());
+                own.count() + rest.count()
+            }
             Access::Unbounded => self.pages.iter().filter(|(_, it)| is_missing(it)).count(),
         }
     }

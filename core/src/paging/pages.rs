@@ -35,6 +35,8 @@ pub(super) struct Page {
     pub index_in_ticket: u32,
     /// Tickets that wait for it.
     pub waiters: u32,
+    /// Those of them that do not mind where it is.
+    pub indifferent_waiters: u32,
     /// Ready, uncompleted tickets that touch it.
     pub holders: u32,
     /// A launch that has yet to be submitted holds it.

@@ -32,7 +32,9 @@ fn rank(page: &Page, fate: Fate) -> u64 {
 }
 
 fn wants_frame(page: &Page) -> bool {
-    (page.keeps_frame() || page.waiters > 0) && !page.is_vacant() && !page.is_fixed()
+    (page.keeps_frame() || page.waiters > page.indifferent_waiters)
+        && !page.is_vacant()
+        && !page.is_fixed()
 }
 
 impl Pager {

@@ -22,6 +22,8 @@ pub(super) struct Service {
     pub to_back: VecDeque<PageId>,
     /// Pages still to be mapped in whichever way needs no waiting.
     pub to_map: VecDeque<PageId>,
+    /// Pages to be mapped once the others have their frames, which may come from these.
+    pub rest: Vec<PageId>,
     /// Where the search for unmapped pages goes on.
     pub cursor: usize,
 }
@@ -44,6 +46,7 @@ impl Service {
         self.to_fetch.clear();
         self.to_back.clear();
         self.to_map.clear();
+        self.rest.clear();
         (self.ticket, self.unbounded, self.expedited) = (None, false, false);
     }
 

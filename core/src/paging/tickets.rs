@@ -19,8 +19,10 @@ pub(super) struct Entry {
     pub access: Access,
     pub ready: bool,
     pub expedited: bool,
-    /// Each page once, with the sectors touched.
+    /// Each page that should have a frame, once, with the sectors touched.
     pub pages: Vec<(PageId, u64)>,
+    /// The same for those that need only be mapped, which may repeat.
+    pub rest: Vec<(PageId, u64)>,
     /// Where the last check stopped, so that polling a large operation is cheap.
     blocker: usize,
     /// Once it is ready: how many operations had started, this one included.
@@ -56,7 +58,8 @@ impl Entry {
                     .all(|&id| pages[id].is_mapped() || !pages[id].is_live())
         };
         (in_slots == 0 || self.expedited || in_slots <= self.overflow(pages, frames))
-            && (self.access == Access::Listed || all_mapped())
+            && (self.access != Access::Unbounded || all_mapped())
+            && self.rest.iter().all(|&(id, _)| pages[id].is_mapped())
     }
 }
 
@@ -84,6 +87,7 @@ impl Tickets {
             ready: false,
             expedited: false,
             pages: Vec::new(),
+            rest: Vec::new(),
             blocker: 0,
             started: 0,
         };
@@ -110,13 +114,13 @@ impl Tickets {
 
     /// Lets a waiting ticket hold its pages, which from now on hold data where it touches them.
     pub fn make_ready(&mut self, ticket: Ticket, pages: &mut Pages) {
-        self.stop_waiting(ticket);
+        self.stop_waiting(ticket, pages);
         let entry = &mut self.entries[ticket.index];
         entry.ready = true;
         self.starts += 1;
         entry.started = self.starts;
         self.running.push_back(self.starts);
-        for &(id, sectors) in &entry.pages {
+        for &(id, sectors) in entry.pages.iter().chain(&entry.rest) {
             pages.mark_use(id, sectors, |page| {
                 page.waiters -= 1;
                 page.holders += 1;
@@ -147,10 +151,10 @@ impl Tickets {
     pub fn close(&mut self, ticket: Ticket, pages: &mut Pages) -> u64 {
         let ready = self.entries[ticket.index].ready;
         if !ready {
-            self.stop_waiting(ticket);
+            self.stop_waiting(ticket, pages);
         }
         let entry = &mut self.entries[ticket.index];
-        for &(id, _) in &entry.pages {
+        for &(id, _) in entry.pages.iter().chain(&entry.rest) {
             pages.mark(id, |page| {
                 *(if ready {
                     &mut page.holders
@@ -174,7 +178,10 @@ impl Tickets {
         self.waiting.push_front(ticket);
     }
 
-    fn stop_waiting(&mut self, ticket: Ticket) {
+    fn stop_waiting(&mut self, ticket: Ticket, pages: &mut Pages) {
+        for &(id, _) in &self.entries[ticket.index].rest {
+            pages.mark_use(id, 0, |page| page.indifferent_waiters -= 1);
+        }
         if self.waiting.back() == Some(&ticket) {
             self.waiting.pop_back();
         } else {

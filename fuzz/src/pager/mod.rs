@@ -236,6 +236,8 @@ impl World {
             .collect();
         let access = if launch.kind >= 232 {
             Access::Unbounded
+        } else if (204..226).contains(&launch.kind) {
+            Access::Partial(usize::from(launch.kind % 3))
         } else {
             Access::Listed
         };
