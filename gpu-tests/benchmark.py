@@ -164,7 +164,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=EPILOG)
     add = parser.add_argument
     add("ulms", nargs="*", type=os.path.abspath, help="paths of ulms commands, to run in turn")
-    add("--jobs", nargs="+", choices=[*GROUPS, *JOBS], default=["all"], help="all omits launches")
+    add("--jobs", nargs="+", choices=[*GROUPS, *JOBS], default=["all"], help="all: the eager")
     add(
         "--variants",
         nargs="*",

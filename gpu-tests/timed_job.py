@@ -61,6 +61,10 @@ def link_speed() -> dict[str, float]:
     }
 
 
+def make(name: str) -> Any:
+    return getattr(importlib.import_module(f"jobs.{JOBS[name].module or name}"), name)()
+
+
 def measure(name: str, steps: int, set_up: Callable[[Any], None]) -> dict[str, Any]:
     from cases.common import digest
 
@@ -70,7 +74,7 @@ def measure(name: str, steps: int, set_up: Callable[[Any], None]) -> dict[str, A
         raise RuntimeError(f"an earlier run still holds {left // MIB} MiB, which spoils the peak")
     torch.manual_seed(0)
     began = time.perf_counter()
-    job = getattr(importlib.import_module(f"jobs.{name}"), name)()
+    job = make(name)
     set_up(job)
     times: list[float] = []
     outputs: list[Tensor] = []
@@ -86,7 +90,7 @@ def measure(name: str, steps: int, set_up: Callable[[Any], None]) -> dict[str, A
         start = time.perf_counter()
 
     job.run(steps, after_step)
-    peak = GIB if DRY_RUN else torch.cuda.max_memory_allocated()
+    peak = GIB if DRY_RUN else job.peak_bytes()
     # A peer's hooks can keep the weights alive, in cycles that the collector cannot see.
     for weight in job.model.parameters():
         if weight.is_cuda:
@@ -113,6 +117,8 @@ def prepare(name: str, chosen: Sequence[str]) -> None:
         loads_libraries = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Linear(8, 8)).to(DEVICE)
         loads_libraries(torch.ones(1, 8, 10, 10, device=DEVICE)).sum().backward()
         time_when_idle()
+    if JOBS[name].is_made_early:
+        make(name)
     # A full collection over all that was imported would take longer than a step.
     gc.freeze()
 

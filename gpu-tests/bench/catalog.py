@@ -8,6 +8,7 @@ WARM_UP_STEPS = 3
 
 # Never tune on these jobs or their traces: they show how the tuning carries over to other jobs.
 UNTUNED = ["vit", "t5", "finetune", "trainer", "pipeline"]
+UNTUNED += ["vit_captured", "vit_compiled", "jax_convolutions"]
 
 # A process runs its peers in this order. FSDP is last because its process group stays.
 PEERS = ["checkpointing", "trl", "save_on_cpu", "accelerate", "accelerate-models", "fsdp"]
@@ -32,6 +33,12 @@ class Entry:
     # A job that holds almost no memory runs under no budget, and stays out of the means.
     takes_budgets: bool = True
     lengths_vary: bool = False
+    # Where its function is, unless the job has a module to itself. Such jobs have their own table.
+    module: str | None = None
+    # Its function compiles for a long time, and keeps the result.
+    is_made_early: bool = False
+    # The same work in a form that pages well.
+    counterpart: str | None = None
 
 
 JOBS = {
@@ -53,12 +60,23 @@ JOBS = {
     ),
     "generate": Entry(2, ["accelerate"], [modelling("qwen3")]),
     "pipeline": Entry(2, ["accelerate", "accelerate-models"], [modelling("llama")]),
+    **{
+        f"{job}_{way}": Entry(4, [], ["torchvision"], module="graphs", counterpart=job)
+        for job in ["resnet", "vit"]
+        for way in ["captured", "compiled"]
+    },
+    "jax_transformer": Entry(5, [], module="jax_steps", is_made_early=True),
+    "jax_convolutions": Entry(5, [], module="jax_steps", is_made_early=True),
+    "arrays": Entry(3, [], module="large_blocks"),
+    "slices": Entry(3, [], module="large_blocks", counterpart="arrays"),
+    "tables": Entry(20, [], module="large_blocks"),
     "launches": Entry(10, [], takes_budgets=False),
 }
 
-WIDE = [name for name, entry in JOBS.items() if entry.takes_budgets]
+WIDE = [name for name, entry in JOBS.items() if entry.takes_budgets and not entry.module]
 GROUPS = {
     "all": WIDE,
     "tuned": [name for name in WIDE if name not in UNTUNED],
-    "untuned": UNTUNED,
+    "untuned": [name for name in WIDE if name in UNTUNED],
+    "graphs": [name for name, entry in JOBS.items() if entry.module],
 }

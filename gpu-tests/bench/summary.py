@@ -5,7 +5,7 @@ from fractions import Fraction
 from itertools import pairwise
 from statistics import geometric_mean
 
-from bench.catalog import GROUPS, UNTUNED
+from bench.catalog import GROUPS, JOBS, UNTUNED
 from bench.results import Record, Results
 from child import GIB, MIB
 
@@ -22,7 +22,7 @@ TARGETS = {
 
 
 def print_row(job: str, variant: str, *cells: object, note: str = "") -> None:
-    print(f"{job:9}{variant:20}", *(f"{cell:>8}" for cell in cells), note, flush=True)
+    print(f"{job:17}{variant:20}", *(f"{cell:>8}" for cell in cells), note, flush=True)
 
 
 def print_headings() -> None:
@@ -55,7 +55,7 @@ def print_figures(jobs: Sequence[str], columns: dict[str, Figures]) -> None:
     """Prints each column with its geometric means, its worst job and its targets."""
 
     def row(label: str, cell: Callable[[str], str]) -> None:
-        print(f"{label:18}", *(f"{cell(name):>14}" for name in columns))
+        print(f"{label:26}", *(f"{cell(name):>14}" for name in columns))
 
     def over(label: str, group: Sequence[str], is_worst: bool = False) -> None:
         def cell(name: str) -> str:
@@ -120,6 +120,22 @@ def print_peers(results: Results) -> None:
             print_row(job, peer.variant, *shares, note=note)
 
 
+def print_graphs(results: Results, ulms: str) -> None:
+    jobs = [job for job in results.jobs() if job in GROUPS["graphs"]]
+    if not jobs or not results.link:
+        return
+    print("\nTime over the longer of the native step and 2 x overflow / link (target: 1.25), and")
+    print("over the job's counterpart (targets: 1, and 1.5 for slices). Tables: 5 times native.")
+    for job in jobs:
+        counterpart = results.passed(JOBS[job].counterpart or "", ulms)
+        for variant, record in results.passed(job, ulms).items():
+            native = results.passed(job)["native"]
+            overflow = native.peak - (record.budget or native.peak)
+            formula = max(native.ms, 2 * overflow / results.link["in"] / 1e6)
+            other = f"{record.ms / counterpart[variant].ms:.2f}" if variant in counterpart else "-"
+            print_row(job, variant, f"{record.ms / formula:.2f}", other)
+
+
 def print_summary(results: Results) -> None:
     print(f"\n{results.machine}")
     print("Link, GB/s:", ", ".join(f"{speed:.1f} {way}" for way, speed in results.link.items()))
@@ -128,6 +144,7 @@ def print_summary(results: Results) -> None:
     for number, ulms in enumerate(results.binaries(), 1):
         print(f"\nulms {number}, {ulms}: time over native, and speed-up over the best offloader")
         print_figures(results.jobs(), times_native(results, ulms))
+        print_graphs(results, ulms)
     failed = [f"{one.job} {one.variant}" for one in results.records if one.failure]
     if failed:
         print("\nFAILED:", ", ".join(failed))

@@ -1,6 +1,6 @@
 """Jobs with random weights and inputs, at full size for timing and small for checking.
 
-Each job is a function in the module of the same name. Those that the checks use are exported here.
+Each job is a function, mostly in a module of its name. Those that the checks use are exported here.
 They import their libraries late, so that a check that needs only PyTorch starts quickly.
 """
 

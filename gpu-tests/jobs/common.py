@@ -39,6 +39,10 @@ class Workload:
         """Gives each step's loss or output to `after_step`."""
         raise NotImplementedError
 
+    def peak_bytes(self) -> int:
+        """Of its tensors, since the first step."""
+        return int(torch.cuda.max_memory_allocated())
+
     def use_fsdp_offload(self) -> None:
         """Keeps weights, gradients and optimizer state on the host. It needs a process group."""
         raise NotImplementedError
