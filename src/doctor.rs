@@ -25,7 +25,7 @@ const PROBE_ROUNDS: usize = 4;
 /// Check the driver, GPUs, link speed, host memory and OpenCL devices
 #[derive(clap::Args)]
 #[command(
-    after_help = "Problems come with advice, and do not change the exit status.
+    after_help = "Problems come with advice. The exit status is 1 if `ulms run` cannot page here.
 
 Examples:
   ulms doctor
@@ -87,6 +87,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         "Only HPVM's OpenCL nodes need one. Install your GPU vendor's OpenCL driver, or PoCL.";
     findings.add("OpenCL", advice, opencl());
 
+    let status = ExitCode::from(u8::from(!ready));
     let mut out = std::io::stdout().lock();
     if arguments.json {
         let checks = findings.0.iter().map(|Finding { topic, text, facts, advice }| {
@@ -97,7 +98,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
             "{:#}",
             json!({"ready": ready, "checks": Value::from_iter(checks)})
         )?;
-        return Ok(ExitCode::SUCCESS);
+        return Ok(status);
     }
     let rows = findings.0.into_iter().map(|finding| match finding.advice {
         None => ["ok".into(), finding.topic, finding.text],
@@ -117,7 +118,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
                 "`ulms run` cannot page here. `ulms demo --simulated`, `simulate` and `report` need no GPU.",
         }
     )?;
-    Ok(ExitCode::SUCCESS)
+    Ok(status)
 }
 
 /// Returns whether the paged engine can run on some GPU.

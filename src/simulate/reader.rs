@@ -1,6 +1,6 @@
 //! Reads a trace file one record at a time.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +9,7 @@ use flate2::bufread::MultiGzDecoder;
 use ulms_core::trace::{ParseError, Record, check_header};
 
 /// A launch's arguments are at most 32 KiB, which is about 70 KB as text.
-const LONGEST_LINE: u64 = 1 << 20;
+const LONGEST_LINE: usize = 1 << 20;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// Visits each record. A trace that was cut short is read up to the cut, whose line is returned.
@@ -31,12 +31,8 @@ pub fn read(
     for number in 1u64.. {
         let at_line = || format!("line {number}");
         bytes.clear();
-        match text
-            .by_ref()
-            .take(LONGEST_LINE)
-            .read_until(b'\n', &mut bytes)
-        {
-            Ok(0) => break,
+        let is_whole = match read_line(&mut text, &mut bytes) {
+            Ok(false) if bytes.is_empty() => break,
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 cut = Some(number);
                 break;
@@ -52,11 +48,11 @@ pub fn read(
             continue;
         }
         ensure!(
-            (bytes.len() as u64) < LONGEST_LINE,
+            bytes.len() < LONGEST_LINE,
             "line {number} is longer than 1 MiB"
         );
         let record = match Record::parse(&line, &mut addresses) {
-            Err(_) if !line.ends_with('\n') => return Ok(Some(number)),
+            Err(_) if !is_whole => return Ok(Some(number)),
             record => record.with_context(at_line)?,
         };
         if let Some(record) = record
@@ -67,4 +63,23 @@ pub fn read(
     }
     ensure!(has_header, ParseError::NotATrace);
     Ok(cut)
+}
+
+/// Reads up to the next LF, CRLF or CR, or a little past the longest line. True if it found one.
+fn read_line(text: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    while line.len() < LONGEST_LINE {
+        let buffer = text.fill_buf()?;
+        let end = memchr::memchr2(b'\n', b'\r', buffer);
+        let length = end.unwrap_or(buffer.len());
+        line.extend_from_slice(&buffer[..length]);
+        let line_end = buffer.get(length).copied();
+        text.consume(length + usize::from(line_end.is_some()));
+        if line_end == Some(b'\r') && text.fill_buf()?.starts_with(b"\n") {
+            text.consume(1);
+        }
+        if line_end.is_some() || length == 0 {
+            return Ok(line_end.is_some());
+        }
+    }
+    Ok(false)
 }

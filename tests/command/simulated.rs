@@ -193,7 +193,9 @@ fn doctor_gives_advice_for_each_problem_and_takes_no_managed_memory() {
             .env("LD_LIBRARY_PATH", simulated_driver())
             .env("SIMULATED_CUDA_LOG", &log)
             .env(variable, value);
-        let found = json(&succeed(&mut command));
+        let output = command.output().unwrap();
+        assert_eq!(output.status.code(), Some(problem.is_some().into()));
+        let found = json(str::from_utf8(&output.stdout).unwrap());
         assert_eq!(found["ready"], problem.is_none(), "{found:#}");
         let topic = problem.unwrap_or("GPU 1 paged");
         let check = found["checks"]
@@ -204,5 +206,25 @@ fn doctor_gives_advice_for_each_problem_and_takes_no_managed_memory() {
             .unwrap();
         assert_eq!(check["advice"].is_string(), problem.is_some(), "{found:#}");
         assert!(!fs::read_to_string(&log).unwrap().contains("Managed"));
+    }
+}
+
+#[test]
+fn doctors_table_ends_in_failure_only_if_nothing_can_page() {
+    for (missing, status, verdict) in [
+        ("managed-memory", 0, "can page on this machine"),
+        ("virtual-memory", 1, "cannot page here"),
+    ] {
+        let output = ulms(&["doctor"])
+            .env("LD_LIBRARY_PATH", simulated_driver())
+            .env("SIMULATED_CUDA_MISSING", missing)
+            .output()
+            .unwrap();
+        let table = String::from_utf8_lossy(&output.stdout);
+        assert_eq!(output.status.code(), Some(status), "{table}");
+        assert!(
+            table.contains("problem") && table.contains(verdict),
+            "{table}"
+        );
     }
 }

@@ -208,6 +208,7 @@ fn the_way_a_trace_is_saved_does_not_matter() {
         format!("\u{feff}\r\n{}", text.replace('\n', " \r\n\r\n")).into(),
         text.to_uppercase().replace(' ', "\t").into(),
         text.trim_end().into(),
+        text.replace('\n', "\r").into(),
         utf16,
     ] {
         assert_eq!(run(&variant), expected);
@@ -235,6 +236,10 @@ fn errors_name_the_cause() {
         (
             "ulms-trace 1\n\nstep\nalloc 10 many\nstep\n",
             "line 4: \"many\" is not a valid size",
+        ),
+        (
+            "ulms-trace 1\r\nstep\r\rfree\rstep\r",
+            "line 4: the hexadecimal address is missing",
         ),
         (
             "ulms-trace 1\nalloc 1000 9000000000000000\n",
