@@ -6,38 +6,41 @@ use super::activity::Activity;
 use super::costs::Costs;
 use super::names::Names;
 use super::perfetto::Timeline;
-use super::sweep::Sweep;
-use crate::simulate::{Event, Speeds, Trace};
+use crate::simulate::{Event, Outcome, Speeds, Trace};
 
-pub struct Detail {
+pub struct Detail<'a> {
+    pub outcome: &'a Outcome,
     pub names: Names,
     pub costs: Costs,
     pub run: Activity,
-    pub median_step: Option<Activity>,
+    pub typical_step: Option<Activity>,
 }
 
-impl Detail {
-    /// Replays the sweep's chosen budget again, now that its length and its steps are known.
+impl<'a> Detail<'a> {
+    /// Replays a budget again, now that its length and its steps are known.
     pub fn new(
         trace: &Trace<'_>,
         speeds: Speeds,
-        sweep: &Sweep,
+        outcome: &'a Outcome,
         mut timeline: Option<Timeline>,
     ) -> Result<Self> {
-        let chosen = sweep.chosen();
         let mut detail = Self {
+            outcome,
             names: Names::default(),
             costs: Costs::default(),
-            run: Activity::new(0..(chosen.total_seconds * 1e9) as u64),
-            median_step: sweep.median_step.clone().map(Activity::new),
+            run: Activity::new(0..outcome.totals.time as u64),
+            typical_step: outcome.typical_step().map(|it| Activity::new(it.times())),
         };
-        trace.replay(&[chosen.gpu_memory], speeds, &mut |event| {
+        let judged = outcome.judged().times();
+        trace.replay(outcome.gpu_memory, speeds, &mut |event| {
             if let Event::Name { kernel, text } = event {
                 detail.names.insert(kernel, text);
             }
-            detail.costs.add(&event);
+            if matches!(event, Event::Operation { start, .. } if judged.contains(&start)) {
+                detail.costs.add(&event);
+            }
             detail.run.add(&event);
-            if let Some(step) = &mut detail.median_step {
+            if let Some(step) = &mut detail.typical_step {
                 step.add(&event);
             }
             if let Some(timeline) = &mut timeline {

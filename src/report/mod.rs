@@ -7,7 +7,6 @@ mod detail;
 mod names;
 mod page;
 mod perfetto;
-mod sweep;
 
 use std::fs;
 use std::io::{self, Write};
@@ -16,13 +15,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use ulms_settings::Size;
+use serde_json::{Value, json};
+use ulms_settings::{Amount, Size};
 
 use crate::files::{cannot_write, check_writable};
-use crate::simulate::{self, Speeds, Trace};
+use crate::simulate::sweep::{self, Sweep};
+use crate::simulate::{Speeds, Trace};
 use detail::Detail;
 use perfetto::Timeline;
-use sweep::Sweep;
 
 /// Write a page that shows what paging costs a recorded program, and suggests a budget
 #[derive(clap::Args)]
@@ -42,9 +42,9 @@ pub struct Arguments {
     /// Where to write the page
     #[arg(short, long, value_name = "FILE", default_value = "report.html")]
     output: PathBuf,
-    /// The budget to show in detail [default: half of the program's peak]
-    #[arg(long, value_name = "SIZE", value_parser = simulate::budget)]
-    gpu_memory: Option<u64>,
+    /// The budget to show in detail: a size, or a share of the job's peak
+    #[arg(long, value_name = "SIZE", default_value = "50%")]
+    gpu_memory: Amount,
     /// Also write a timeline for the Perfetto viewer [default FILE: timeline.json]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "timeline.json")]
     perfetto: Option<PathBuf>,
@@ -57,17 +57,19 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     check_files(&arguments)?;
-    let trace = Trace::open(&arguments.trace, sweep::MOST_REPLAYS + 1)?;
-    let sweep = Sweep::new(&trace, arguments.speeds, arguments.gpu_memory)?;
-    let timeline = arguments.perfetto.as_deref();
-    let timeline = timeline.map(|path| Timeline::create(path, sweep.chosen().gpu_memory));
-    let detail = Detail::new(&trace, arguments.speeds, &sweep, timeline.transpose()?)?;
+    let trace = Trace::open(&arguments.trace)?;
+    let budget = sweep::budget(&trace, arguments.gpu_memory)?;
+    let sweep = Sweep::usual(&trace, arguments.speeds, Some(budget))?;
+    let chosen = sweep.outcomes.iter().find(|it| it.gpu_memory == budget);
+    let chosen = chosen.unwrap_or(&sweep.unpaged);
+    let timeline = (arguments.perfetto.as_deref()).map(|path| Timeline::create(path, budget));
+    let detail = Detail::new(&trace, arguments.speeds, chosen, timeline.transpose()?)?;
     drop(trace);
 
     let html = page::render(&arguments.trace, arguments.speeds, &sweep, &detail)?;
     fs::write(&arguments.output, html).with_context(|| cannot_write(&arguments.output))?;
     let summary = match arguments.json {
-        true => format!("{:#}", sweep.to_json()),
+        true => format!("{:#}", to_json(&sweep)),
         false => summary(&arguments, &sweep),
     };
     writeln!(io::stdout(), "{summary}")?;
@@ -77,21 +79,42 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
 fn summary(arguments: &Arguments, sweep: &Sweep) -> String {
     let files = [&arguments.output].into_iter().chain(&arguments.perfetto);
     let files = Vec::from_iter(files.map(|file| file.to_string_lossy())).join(" and ");
-    let share = match sweep.suggests_no_paging() {
-        true => "the whole peak: each smaller one is markedly slower".to_owned(),
-        false => format!("for a peak of {}", Size(sweep.peak)),
+    let (budget, peak) = (Size(sweep.suggested().gpu_memory), Size(sweep.peak));
+    let cost = match sweep.suggests_no_paging() {
+        true => "each smaller one is markedly slower".to_owned(),
+        false => format!(
+            "it takes {:.2} times as long",
+            sweep.slowdown(sweep.suggested())
+        ),
     };
-    let budget = Size(sweep.suggested().gpu_memory);
-    format!("Wrote {files}. The suggested budget is {budget}, {share}.")
+    format!(
+        "Wrote {files}. The suggested budget is {budget}, for a peak of {peak}: {cost}.\nJudged by {}.",
+        sweep.unpaged.describe_judged()
+    )
+}
+
+fn to_json(sweep: &Sweep) -> Value {
+    let budgets = sweep.outcomes.iter().map(|outcome| {
+        json!({
+            "gpu_memory": outcome.gpu_memory,
+            "step_seconds": outcome.judged().step_seconds(),
+            "slowdown": sweep.slowdown(outcome),
+            "works_across_the_link": outcome.works_across_the_link(),
+            "peak_host_bytes": outcome.peak_host_bytes,
+        })
+    });
+    json!({
+        "peak_allocated_bytes": sweep.peak,
+        "suggested_gpu_memory": sweep.suggested().gpu_memory,
+        "steps": sweep.unpaged.steps(),
+        "judged_steps": sweep.unpaged.judged_steps().len(),
+        "budgets": Value::from_iter(budgets),
+    })
 }
 
 fn check_files(arguments: &Arguments) -> Result<()> {
     let name = arguments.trace.display();
     let trace = fs::metadata(&arguments.trace).with_context(|| format!("cannot read {name}"))?;
-    ensure!(
-        trace.is_file(),
-        "{name} is not a regular file, and the trace is read once for each budget"
-    );
     for output in arguments.perfetto.iter().chain([&arguments.output]) {
         let is_trace = fs::metadata(output)
             .is_ok_and(|file| (file.dev(), file.ino()) == (trace.dev(), trace.ino()));

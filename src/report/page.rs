@@ -10,16 +10,16 @@ use super::activity::{Activity, Bin};
 use super::chart::Chart;
 use super::costs::{Cost, ranked};
 use super::detail::Detail;
-use super::sweep::{ACCEPTABLE_SLOWDOWN, Sweep};
-use crate::simulate::{Outcome, Speeds};
+use crate::simulate::sweep::{ACCEPTABLE_SLOWDOWN, Sweep};
+use crate::simulate::{ACROSS_THE_LINK, Outcome, Speeds};
 
 const ROWS: usize = 12;
 const GIB: f64 = (1u64 << 30) as f64;
 
-pub fn render(trace: &Path, speeds: Speeds, sweep: &Sweep, detail: &Detail) -> Result<String> {
-    let span = match sweep.median_step {
-        Some(_) => "median step",
-        None => "whole trace",
+pub fn render(trace: &Path, speeds: Speeds, sweep: &Sweep, detail: &Detail<'_>) -> Result<String> {
+    let span = match sweep.unpaged.steps() {
+        0 => "whole trace",
+        _ => "a step",
     };
     let cost_row = |cost: &Cost| {
         json!({
@@ -41,16 +41,17 @@ pub fn render(trace: &Path, speeds: Speeds, sweep: &Sweep, detail: &Detail) -> R
         "link_in": speeds.link_in.to_string(),
         "link_out": speeds.link_out.to_string(),
         "span": span,
-        "steps": sweep.chosen().step_seconds.len(),
+        "judged": sweep.unpaged.describe_judged(),
+        "across_the_link": ACROSS_THE_LINK,
         "peak": Size(sweep.peak).to_string(),
         "acceptable": format!("{:.0}%", (ACCEPTABLE_SLOWDOWN - 1.0) * 100.0),
         "suggested": budget_row(sweep, sweep.suggested()),
         "suggests_no_paging": sweep.suggests_no_paging(),
-        "chosen": budget_row(sweep, sweep.chosen()),
+        "chosen": budget_row(sweep, detail.outcome),
         "budgets": Value::from_iter(sweep.outcomes.iter().map(|outcome| budget_row(sweep, outcome))),
         "budget_chart": budget_chart(sweep, span)?,
         "run_charts": time_charts(&detail.run)?,
-        "step_charts": detail.median_step.as_ref().map(time_charts).transpose()?,
+        "step_charts": detail.typical_step.as_ref().map(time_charts).transpose()?,
         "kernels": Value::from_iter(kernels.take(ROWS)),
         "blocks": Value::from_iter(blocks.take(ROWS)),
     });
@@ -76,22 +77,24 @@ fn duration(seconds: f64) -> String {
 }
 
 fn budget_row(sweep: &Sweep, outcome: &Outcome) -> Value {
+    let (judged, is_bound) = (outcome.judged(), outcome.works_across_the_link());
     json!({
+        "is_bound": is_bound,
         "budget": Size(outcome.gpu_memory).to_string(),
         "suggested": outcome.gpu_memory == sweep.suggested().gpu_memory,
-        "time": duration(outcome.median_step_seconds()),
-        "slowdown": format!("{:.2}", sweep.slowdown(outcome)),
-        "stalled": format!("{:.0}%", 100.0 * outcome.stall_seconds / outcome.total_seconds),
-        "inward": Size(outcome.bytes_in).to_string(),
-        "outward": Size(outcome.bytes_out).to_string(),
+        "time": duration(judged.step_seconds()),
+        "slowdown": format!("{}{:.2}", if is_bound { ">" } else { "" }, sweep.slowdown(outcome)),
+        "stalled": format!("{:.0}%", 100.0 * judged.stalled_share()),
+        "inward": Size(judged.per_step(|it| it.bytes_in as f64) as u64).to_string(),
+        "outward": Size(judged.per_step(|it| it.bytes_out as f64) as u64).to_string(),
         "host": Size(outcome.peak_host_bytes).to_string(),
     })
 }
 
 fn budget_chart(sweep: &Sweep, span: &str) -> Result<Value> {
-    let (unit, per_second) = time_unit(sweep.outcomes[0].median_step_seconds());
+    let (unit, per_second) = time_unit(sweep.outcomes[0].judged().step_seconds());
     let point = |outcome: &Outcome| {
-        let time = outcome.median_step_seconds() * per_second;
+        let time = outcome.judged().step_seconds() * per_second;
         (outcome.gpu_memory as f64 / GIB, time)
     };
     let chart = Chart {

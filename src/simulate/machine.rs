@@ -14,6 +14,7 @@ use ulms_core::tracker::Tracker;
 use ulms_core::tuning::TUNING;
 
 use super::link::Speeds;
+use super::outcome::Totals;
 use super::worker::Worker;
 use super::{Observer, Outcome};
 
@@ -26,6 +27,9 @@ const WAKE: f64 = 20_000.0;
 const TRACKING: f64 = 5_500.0;
 /// How many operations the host can be ahead of the GPU.
 const QUEUE_DEPTH: usize = 1000;
+/// A host that queues nothing for this long is not working on a step: it waits for a person or a
+/// request, compiles, or saves a checkpoint.
+const PAUSE: f64 = 250e6;
 
 /// When an operation ran, and how long the GPU had waited for its pages.
 pub struct Timing {
@@ -171,7 +175,8 @@ impl Machine {
             self.tell(Event::PagingEnded);
         }
         let stall = start - unhindered;
-        self.outcome.stall_seconds += stall / 1e9;
+        self.outcome.totals.stalled += stall;
+        self.outcome.totals.in_place += u64::from(in_place > 0);
         Ok(Timing {
             start,
             end: self.gpu,
@@ -218,7 +223,27 @@ impl Machine {
     /// The host does work of its own.
     pub fn work(&mut self, nanos: u64, observe: Observer<'_>) {
         self.has_host_times = true;
-        self.wait_until(self.host + nanos as f64, observe);
+        let resumed = self.host + nanos as f64;
+        if (nanos as f64) < PAUSE || resumed <= self.gpu {
+            return self.wait_until(resumed, observe);
+        }
+        let began = self.end();
+        self.wait_until(began, observe);
+        while let Some(time) = (self.next_step()).filter(|&it| it <= resumed.min(began + PAUSE)) {
+            self.wait_until(time, observe);
+        }
+        self.outcome.totals.paused += self.host - began;
+        self.outcome.skipped += resumed - self.host;
+    }
+
+    pub fn totals(&self) -> Totals {
+        let [bytes_in, bytes_out] = self.worker.copied;
+        Totals {
+            time: self.end(),
+            bytes_in,
+            bytes_out,
+            ..self.outcome.totals
+        }
     }
 
     /// The host waits for one stream, or for all.
@@ -284,7 +309,6 @@ impl Machine {
         self.asleep = !self.worker.step(&mut self.engine, &enter(), observe);
         let kernel_time = std::mem::take(&mut self.worker.kernel_time);
         self.delay += kernel_time.min(self.gpu - time).max(0.0);
-        [self.outcome.bytes_in, self.outcome.bytes_out] = self.worker.copied;
         self.note_memory(time, observe);
     }
 }

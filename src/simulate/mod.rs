@@ -5,11 +5,14 @@
 
 mod link;
 mod machine;
+mod outcome;
 mod packing;
 mod program;
 mod reader;
 mod replay;
 mod steps;
+mod survey;
+pub mod sweep;
 mod worker;
 
 use std::io::{self, Write};
@@ -22,21 +25,29 @@ use ulms_settings::{Amount, Size};
 
 use crate::table;
 pub use link::Speeds;
+pub use outcome::Outcome;
 pub use replay::Trace;
+use sweep::Sweep;
+
+/// Explains the mark of a slowdown that is only a lower bound.
+pub const ACROSS_THE_LINK: &str = "a kernel needs more than this budget at once, and works across the link. \
+    It can be many times slower than shown.";
 
 /// Predict from a trace what each memory budget would cost, with no GPU
 #[derive(clap::Args)]
 #[command(
     // The trace comes first, or it would be taken for one more budget.
-    override_usage = "ulms simulate <TRACE> --gpu-memory <SIZE>... [OPTIONS]",
-    after_help = "Example:\n  ulms simulate job.trace --gpu-memory 16GiB 12GiB 8GiB"
+    override_usage = "ulms simulate <TRACE> [OPTIONS]",
+    after_help = "Examples:
+  ulms simulate job.trace
+  ulms simulate job.trace --gpu-memory 16GiB 12GiB 50%"
 )]
 pub struct Arguments {
     /// A trace from `ulms run --trace`, plain or gzipped
     trace: PathBuf,
-    /// The budgets to try, such as 9GiB
-    #[arg(long, value_name = "SIZE", required = true, num_args = 1.., value_parser = budget)]
-    gpu_memory: Vec<u64>,
+    /// The budgets to try: sizes such as 9GiB, or shares of the job's peak such as 50% [default: 20% to all of it]
+    #[arg(long, value_name = "SIZE", num_args = 1..)]
+    gpu_memory: Vec<Amount>,
     #[command(flatten)]
     speeds: Speeds,
     /// Print one JSON object a budget, each on its own line
@@ -44,17 +55,7 @@ pub struct Arguments {
     json: bool,
 }
 
-/// Parses a budget for a trace.
-pub fn budget(text: &str) -> Result<u64, String> {
-    match text.parse()? {
-        Amount::Bytes(bytes) => Ok(bytes),
-        Amount::Percent(_) => {
-            Err("a trace has no card to take a percentage of: give a size, such as 9GiB".into())
-        }
-    }
-}
-
-/// Something that happened in a simulation. Times are nanoseconds from its start.
+/// Something that happened in a simulation. Times are nanoseconds from its start, less long pauses.
 pub enum Event<'a> {
     /// A kernel's name, before its first launch.
     Name { kernel: u64, text: &'a str },
@@ -97,65 +98,38 @@ pub enum Work {
     Fill,
 }
 
-/// The result for one budget.
-#[derive(Default)]
-pub struct Outcome {
-    /// The budget, in bytes.
-    pub gpu_memory: u64,
-    /// The time of each step; if none is marked or found, that of the whole trace.
-    pub step_seconds: Vec<f64>,
-    /// The time of the whole trace.
-    pub total_seconds: f64,
-    /// How long the GPU waited for pages.
-    pub stall_seconds: f64,
-    /// Bytes that the pager copied to the device.
-    pub bytes_in: u64,
-    /// Bytes that it copied to the host.
-    pub bytes_out: u64,
-    /// The most device memory in use at once.
-    pub peak_device_bytes: u64,
-    /// The most pinned host memory in use at once.
-    pub peak_host_bytes: u64,
-}
-
-impl Outcome {
-    /// The index of the median step.
-    pub fn median_step(&self) -> usize {
-        let seconds = &self.step_seconds;
-        let mut steps = Vec::from_iter(0..seconds.len());
-        steps.sort_by(|&one, &other| seconds[one].total_cmp(&seconds[other]));
-        steps[(steps.len() - 1) / 2]
-    }
-
-    /// The time of the median step, or of the whole trace if it has none.
-    pub fn median_step_seconds(&self) -> f64 {
-        self.step_seconds[self.median_step()]
-    }
-}
-
 /// Runs the command.
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let trace = Trace::open(&arguments.trace, 1)?;
-    let outcomes = trace.replay(&arguments.gpu_memory, arguments.speeds, &mut |_| {})?;
+    let trace = Trace::open(&arguments.trace)?;
+    let speeds = arguments.speeds;
+    let budgets = (arguments.gpu_memory.iter()).map(|&amount| sweep::budget(&trace, amount));
+    let sweep = match &budgets.collect::<Result<Vec<_>>>()?[..] {
+        [] => Sweep::usual(&trace, speeds, None),
+        budgets => Sweep::of(&trace, speeds, budgets, 0),
+    }?;
     drop(trace);
-    let print = if arguments.json {
-        print_json
-    } else {
-        print_table
-    };
-    print(&outcomes, &mut io::stdout().lock())?;
+    let out = &mut io::stdout().lock();
+    match arguments.json {
+        true => print_json(&sweep, out),
+        false => print_table(&sweep, out),
+    }?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn print_json(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
-    outcomes.iter().try_for_each(|outcome| {
+fn print_json(sweep: &Sweep, out: &mut dyn Write) -> io::Result<()> {
+    sweep.outcomes.iter().try_for_each(|outcome| {
         let object = serde_json::json!({
             "gpu_memory": outcome.gpu_memory,
-            "step_seconds": outcome.step_seconds,
-            "total_seconds": outcome.total_seconds,
-            "stall_seconds": outcome.stall_seconds,
-            "bytes_in": outcome.bytes_in,
-            "bytes_out": outcome.bytes_out,
+            "slowdown": sweep.slowdown(outcome),
+            "mean_step_seconds": outcome.judged().step_seconds(),
+            "judged_steps": outcome.judged_steps().len(),
+            "step_seconds": outcome.step_seconds(),
+            "total_seconds": outcome.total_seconds(),
+            "stall_seconds": outcome.totals.stalled / 1e9,
+            "in_place_launches": outcome.totals.in_place,
+            "bytes_in": outcome.totals.bytes_in,
+            "bytes_out": outcome.totals.bytes_out,
+            "peak_allocated_bytes": sweep.peak,
             "peak_device_bytes": outcome.peak_device_bytes,
             "peak_host_bytes": outcome.peak_host_bytes,
         });
@@ -163,27 +137,38 @@ fn print_json(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
     })
 }
 
-fn print_table(outcomes: &[Outcome], out: &mut dyn Write) -> io::Result<()> {
+fn print_table(sweep: &Sweep, out: &mut dyn Write) -> io::Result<()> {
     let headings = [
         "GPU memory",
-        "median step",
-        "total",
+        if sweep.unpaged.steps() > 0 {
+            "a step"
+        } else {
+            "time"
+        },
+        "slowdown",
         "stalled",
         "copied in",
         "copied out",
         "host memory",
     ];
-    let rows = outcomes.iter().map(|outcome| {
+    let rows = sweep.outcomes.iter().map(|outcome| {
+        let judged = outcome.judged();
+        let at_least = ["", ">"][usize::from(outcome.works_across_the_link())];
         [
             Size(outcome.gpu_memory).to_string(),
-            format!("{:.1} ms", outcome.median_step_seconds() * 1e3),
-            format!("{:.3} s", outcome.total_seconds),
-            format!("{:.3} s", outcome.stall_seconds),
-            Size(outcome.bytes_in).to_string(),
-            Size(outcome.bytes_out).to_string(),
+            format!("{:.1} ms", judged.step_seconds() * 1e3),
+            format!("{at_least}{:.2}x", sweep.slowdown(outcome)),
+            format!("{:.0}%", 100.0 * judged.stalled_share()),
+            Size(judged.per_step(|it| it.bytes_in as f64) as u64).to_string(),
+            Size(judged.per_step(|it| it.bytes_out as f64) as u64).to_string(),
             Size(outcome.peak_host_bytes).to_string(),
         ]
     });
     let mut table = table::plain(rows, headings.len());
-    writeln!(out, "{}", table.set_header(headings).trim_fmt())
+    writeln!(out, "{}\n", table.set_header(headings).trim_fmt())?;
+    if sweep.outcomes.iter().any(Outcome::works_across_the_link) {
+        writeln!(out, ">: {ACROSS_THE_LINK}")?;
+    }
+    writeln!(out, "Peak allocated: {}.", Size(sweep.peak))?;
+    writeln!(out, "Judged by {}.", sweep.unpaged.describe_judged())
 }

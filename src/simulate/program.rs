@@ -33,7 +33,6 @@ pub struct Program {
     /// The next operation's blocks, and the trace address of each.
     touches: Vec<Touch>,
     trace_addresses: Vec<u64>,
-    last_step: Option<f64>,
 }
 
 impl Program {
@@ -46,7 +45,6 @@ impl Program {
             allocations: BTreeMap::new(),
             touches: Vec::new(),
             trace_addresses: Vec::new(),
-            last_step: None,
         }
     }
 
@@ -103,10 +101,10 @@ impl Program {
             Record::Host { nanos } => self.machine.work(nanos, observe),
             Record::Sync { stream } => self.machine.synchronize(Some(stream), observe),
             Record::Step => {
-                let now = self.machine.end();
-                let seconds = self.last_step.replace(now).map(|last| (now - last) / 1e9);
-                self.machine.outcome.step_seconds.extend(seconds);
-                observe(Event::Step { time: now as u64 });
+                let totals = self.machine.totals();
+                self.machine.outcome.boundaries.push(totals);
+                let time = totals.time as u64;
+                observe(Event::Step { time });
             }
             Record::Name { .. } | Record::Call { .. } => {}
             Record::Activate { .. } | Record::Deactivate { .. } => {}
@@ -115,15 +113,10 @@ impl Program {
     }
 
     pub fn finish(self) -> Outcome {
-        let total_seconds = self.machine.end() / 1e9;
-        let mut outcome = Outcome {
-            total_seconds,
+        Outcome {
+            totals: self.machine.totals(),
             ..self.machine.outcome
-        };
-        if outcome.step_seconds.is_empty() {
-            outcome.step_seconds.push(total_seconds);
         }
-        outcome
     }
 
     /// The arena's addresses for a range of the trace, cut at the end of its allocation.

@@ -1,7 +1,6 @@
 //! Reads a trace file one record at a time.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
-use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -15,7 +14,7 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// Visits each record. A trace that was cut short is read up to the cut, whose line is returned.
 pub fn read(
     file: impl Read,
-    mut visit: impl FnMut(Record<'_>) -> Result<ControlFlow<()>>,
+    mut visit: impl FnMut(Record<'_>) -> Result<()>,
 ) -> Result<Option<u64>> {
     let mut file = BufReader::with_capacity(1 << 16, file);
     let is_gzip = file.fill_buf()?.starts_with(&GZIP_MAGIC);
@@ -55,11 +54,7 @@ pub fn read(
             Err(_) if !is_whole => return Ok(Some(number)),
             record => record.with_context(at_line)?,
         };
-        if let Some(record) = record
-            && visit(record).with_context(at_line)?.is_break()
-        {
-            break;
-        }
+        record.map_or(Ok(()), &mut visit).with_context(at_line)?;
     }
     ensure!(has_header, ParseError::NotATrace);
     Ok(cut)

@@ -1,106 +1,113 @@
-//! A trace whose steps have been found, to replay as often as wanted behind one progress bar.
+//! A trace that has been surveyed, to replay as often as wanted behind one progress bar.
 
-use std::fs::{self, File};
-use std::ops::ControlFlow;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Once;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use ulms_core::trace::Record;
 
 use super::program::Program;
-use super::steps::{Marker, Survey};
-use super::{Event, Outcome, Speeds, reader};
+use super::survey::{Survey, Surveyor};
+use super::{Event, Observer, Outcome, Speeds, reader};
 
 pub struct Trace<'a> {
     pub path: &'a Path,
-    /// None for a pipe.
-    file_bytes: Option<u64>,
-    marker: Option<Marker>,
+    pub survey: Survey,
+    /// For a pipe, a copy of what came through it.
+    file: File,
+    /// As surveyed. A job that is still running may have added more since.
+    bytes: u64,
     /// Counts the file's bytes, over all passes. Dropping it clears it from the terminal.
     progress: ProgressBar,
-    cut_warning: Once,
 }
 
 impl<'a> Trace<'a> {
-    /// `replays` is how many calls of [`Self::replay`] the progress bar should expect.
-    pub fn open(path: &'a Path, replays: usize) -> Result<Self> {
-        let found = fs::metadata(path).ok().filter(fs::Metadata::is_file);
-        let file_bytes = found.map(|file| file.len());
-        let style = ProgressStyle::with_template(match file_bytes {
-            Some(_) => "{elapsed} {wide_bar} {percent}%",
-            None => "{elapsed} {bytes} read",
+    pub fn open(path: &'a Path) -> Result<Self> {
+        Self::survey(path).with_context(|| cannot_simulate(path))
+    }
+
+    fn survey(path: &'a Path) -> Result<Self> {
+        let source = File::open(path)?;
+        let is_pipe = !source.metadata()?.is_file();
+        let copy = is_pipe.then(tempfile::tempfile).transpose();
+        let copy = copy.context("a pipe needs a temporary file")?;
+        let style = ProgressStyle::with_template("{elapsed} {bytes} read")?;
+        let progress = ProgressBar::no_length().with_style(style);
+        let mut surveyor = Surveyor::default();
+        let copied = Copied(progress.wrap_read(&source), copy.as_ref());
+        let cut = reader::read(copied, |record| {
+            surveyor.note(record);
+            Ok(())
         })?;
-        let mut trace = Self {
+        if let Some(line) = cut {
+            progress.suspend(|| {
+                eprintln!("ulms: the trace is cut short in line {line}; using what comes before")
+            });
+        }
+        progress.set_style(ProgressStyle::with_template(
+            "{elapsed} {wide_bar} {percent}%",
+        )?);
+        Ok(Self {
             path,
-            file_bytes,
-            marker: None,
-            progress: ProgressBar::no_length().with_style(style),
-            cut_warning: Once::new(),
-        };
-        // A pipe can be read only once.
-        if file_bytes.is_some() {
-            let mut survey = Survey::default();
-            trace.expect_replays(replays + 1);
-            trace.read(|record| Ok(survey.note(record)))?;
-            trace.marker = survey.finish();
-            trace.expect_replays(replays);
-        }
-        Ok(trace)
+            survey: surveyor.finish(),
+            file: copy.unwrap_or(source),
+            bytes: progress.position(),
+            progress,
+        })
     }
 
-    /// Corrects the number of replays that are still to come.
+    /// Tells the progress bar how many replays are still to come.
     pub fn expect_replays(&self, replays: usize) {
-        if let Some(bytes) = self.file_bytes {
-            let remaining = bytes * replays as u64;
-            self.progress
-                .set_length(self.progress.position() + remaining);
-        }
+        let remaining = self.bytes * replays as u64;
+        (self.progress).set_length(self.progress.position() + remaining);
+        self.progress.force_draw();
     }
 
-    /// Simulates the budgets side by side. `observe` gets the events of all of them.
-    pub fn replay(
-        &self,
-        budgets: &[u64],
-        speeds: Speeds,
-        observe: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Vec<Outcome>> {
-        let mut programs = Vec::from_iter(budgets.iter().map(|&bytes| Program::new(bytes, speeds)));
-        let mut apply = |record: Record<'_>| {
+    pub fn replay(&self, budget: u64, speeds: Speeds, observe: Observer<'_>) -> Result<Outcome> {
+        let mut program = Program::new(budget, speeds);
+        let mut marker = self.survey.marker.clone();
+        if marker.is_some() {
+            program.apply(Record::Step, observe)?;
+        }
+        let bytes = FromOffset(&self.file, 0).take(self.bytes);
+        let replayed = reader::read(self.progress.wrap_read(bytes), |record| {
             if let Record::Name { id, text } = record {
                 observe(Event::Name { kernel: id, text });
             }
-            programs
-                .iter_mut()
-                .try_for_each(|program| program.apply(record, observe))
-        };
-        let mut marker = self.marker.clone();
-        if marker.is_some() {
-            apply(Record::Step)?;
-        }
-        self.read(|record| {
-            apply(record)?;
-            if marker
-                .as_mut()
-                .is_some_and(|marker| marker.ends_step(record))
-            {
-                apply(Record::Step)?;
+            program.apply(record, observe)?;
+            match marker.as_mut().is_some_and(|it| it.ends_step(record)) {
+                true => program.apply(Record::Step, observe),
+                false => Ok(()),
             }
-            Ok(ControlFlow::Continue(()))
-        })?;
-        Ok(programs.into_iter().map(Program::finish).collect())
+        });
+        replayed.with_context(|| cannot_simulate(self.path))?;
+        Ok(program.finish())
     }
+}
 
-    fn read(&self, visit: impl FnMut(Record<'_>) -> Result<ControlFlow<()>>) -> Result<()> {
-        let read = || reader::read(self.progress.wrap_read(File::open(self.path)?), visit);
-        let cut = read().with_context(|| format!("cannot simulate {}", self.path.display()))?;
-        if let Some(line) = cut {
-            let warn = || {
-                eprintln!("ulms: the trace is cut short in line {line}; using what comes before")
-            };
-            self.cut_warning.call_once(|| self.progress.suspend(warn));
-        }
-        Ok(())
+fn cannot_simulate(path: &Path) -> String {
+    format!("cannot simulate {}", path.display())
+}
+
+/// Writes what is read to a file too, if there is one.
+struct Copied<'a, R>(R, Option<&'a File>);
+
+impl<R: Read> Read for Copied<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        (self.1.as_mut()).map_or(Ok(()), |copy| copy.write_all(&buffer[..count]))?;
+        Ok(count)
+    }
+}
+
+/// Has a position of its own, so that several threads can read one file.
+struct FromOffset<'a>(&'a File, u64);
+
+impl Read for FromOffset<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        (self.0.read_at(buffer, self.1)).inspect(|&count| self.1 += count as u64)
     }
 }

@@ -55,6 +55,19 @@ fn slow_kernels_hide_copies_and_earn_a_smaller_budget() {
 }
 
 #[test]
+fn a_budget_that_one_kernel_exceeds_is_never_suggested() {
+    let folder = tempfile::tempdir().unwrap();
+    let steps = "launch 0 0 9000000000 100000000\n".repeat(5);
+    let trace = format!("ulms-trace 1\nalloc 100000000 {}\n{steps}", 1 << 30);
+    fs::write(folder.path().join("job.trace"), trace).unwrap();
+    let found = json(&succeed(&mut report(&folder, &["--json"])));
+    assert_eq!(found["suggested_gpu_memory"], 1 << 30, "{found}");
+    assert_eq!(found["budgets"][0]["works_across_the_link"], true);
+    let page = fs::read_to_string(folder.path().join("report.html")).unwrap();
+    assert!(page.contains("&gt;1.00×") && page.contains("many times slower"));
+}
+
+#[test]
 fn names_are_demangled_and_stay_text() {
     let folder = recorded(100_000);
     succeed(&mut report(

@@ -73,10 +73,9 @@ fn a_run_leaves_statistics_and_a_trace_that_report_reads() {
     let report = json(&succeed(
         ulms(&["report", "job.trace", "--json"]).current_dir(&folder),
     ));
-    assert!(
-        report["peak_allocated_bytes"].as_u64() >= Some(192 << 20),
-        "{report}"
-    );
+    assert_eq!(stats["peak_allocated_bytes"], 192 << 20);
+    assert_eq!(report["peak_allocated_bytes"], 192 << 20);
+    assert_eq!(report["steps"], 3, "{report}");
 }
 
 #[test]

@@ -35,7 +35,7 @@ impl Job {
         }
     }
 
-    fn write(&mut self, record: Record<'_>) {
+    pub fn write(&mut self, record: Record<'_>) {
         writeln!(self.text, "{record}").unwrap();
     }
 

@@ -1,6 +1,7 @@
 //! `ulms simulate`, and through it the paging policy. Every time here is simulated, so it repeats exactly.
 
 mod jobs;
+mod judging;
 
 use std::io::{BufRead, Write};
 use std::process::{Command, Output};
@@ -160,6 +161,7 @@ fn a_launch_larger_than_the_budget_runs_at_the_links_speed() {
     let expected = (768 * MIB) as f64 / 10e9;
     assert!((steps(result)[3] / expected - 1.0).abs() < 0.01, "{result}");
     assert_eq!(result["bytes_out"], 0);
+    assert_eq!(result["in_place_launches"], 4);
 }
 
 #[test]
@@ -253,7 +255,7 @@ fn errors_name_the_cause() {
         let message = error(trace.as_bytes(), &budget);
         assert!(message.contains(cause), "{message}");
     }
-    assert!(error(b"ulms-trace 1\n", &["--gpu-memory", "50%"]).contains("percentage"));
+    assert!(error(b"ulms-trace 1\n", &["--gpu-memory", "50%"]).contains("no GPU work"));
     assert!(
         error(
             b"ulms-trace 1\n",
@@ -272,9 +274,27 @@ fn the_table_has_a_row_for_each_budget() {
     let table = String::from_utf8(output.stdout).unwrap();
     let rows: Vec<_> = table.lines().collect();
     assert!(
-        rows.len() == 3 && rows[0].contains("median step") && rows[1].contains("64.0 ms"),
+        rows[0].contains("a step") && rows[1].contains("64.0 ms") && rows[3].is_empty(),
         "{table}"
     );
+}
+
+#[test]
+fn budgets_may_be_shares_of_the_peak_or_be_left_out() {
+    let text = jobs::sweeps(3, false).text;
+    let budgets = |arguments| {
+        let results = results(text.as_bytes(), arguments);
+        assert!((results.iter()).all(|it| it["peak_allocated_bytes"] == 4096 * MIB));
+        Vec::from_iter(
+            results
+                .iter()
+                .map(|it| it["gpu_memory"].as_u64().unwrap() / MIB),
+        )
+    };
+    assert_eq!(budgets(&["--gpu-memory", "75 %", "1g"]), [3072, 1024]);
+    let usual = budgets(&[]);
+    assert!(usual.is_sorted(), "{usual:?}");
+    assert_eq!((usual.len(), usual[3], usual[8]), (9, 2048, 4096));
 }
 
 #[test]
