@@ -6,7 +6,7 @@ use std::process::Command;
 use fastrand::Rng;
 use ulms_c_tests::CProgram;
 use ulms_core::packing::format::{BLOCK_BYTES, unpack};
-use ulms_core::packing::most_packed_bytes;
+use ulms_core::packing::{estimate, most_packed_bytes};
 use ulms_core::paging::Sectors;
 
 const PAGE_BYTES: usize = 2 << 20;
@@ -126,6 +126,13 @@ fn every_class_comes_back_and_shrinks_as_it_should() {
         let packed = round_trip(&data(1, width, SECTOR_BYTES, element), 0);
         let left = (packed.bytes - DIRECTORY_BYTES) as f64 / SECTOR_BYTES as f64;
         assert!(left <= most, "{left} is left of {name}");
+        let page = data(1, width, SECTOR_BYTES, element);
+        let estimated: usize = page.as_chunks().0.iter().map(estimate::packed_bytes).sum();
+        let estimated = estimated as f64 / SECTOR_BYTES as f64;
+        assert!(
+            (estimated - left).abs() < 0.02,
+            "{estimated} for {left} of {name}"
+        );
     }
 }
 

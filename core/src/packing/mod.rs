@@ -4,6 +4,7 @@
 //! buffer* there. If the fingerprint matches that of a copy which the host still has, nothing
 //! crosses the link at all.
 
+pub mod estimate;
 pub mod format;
 mod meter;
 mod payoff;
