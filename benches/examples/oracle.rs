@@ -275,6 +275,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                     "simulate",
                     trace,
                     "--json",
+                    "--no-packing",
                     "--gpu-memory",
                     &format!("{budget}B"),
                 ])

@@ -20,6 +20,7 @@ pub mod packing;
 pub mod paging;
 pub mod prefetch;
 pub mod reach;
+pub mod sampling;
 pub mod small_list;
 pub mod tables;
 pub mod tensor_map;

@@ -1,4 +1,4 @@
-//! The trace format, version 1: one record a line, described in `docs/traces.md`.
+//! The trace format, version 2: one record a line, described in `docs/traces.md`.
 //!
 //! ```
 //! use ulms_core::trace::Record;
@@ -13,7 +13,10 @@ use alloc::vec::Vec;
 use core::fmt;
 
 /// The first line of a trace.
-pub const HEADER: &str = "ulms-trace 1";
+pub const HEADER: &str = "ulms-trace 2";
+
+/// The size of a sample: one block of the packed format.
+pub const SAMPLE_BYTES: u64 = crate::packing::format::BLOCK_BYTES as u64;
 
 /// Kernel names are cut at this many characters.
 pub const NAME_CHARS: usize = 120;
@@ -66,6 +69,15 @@ pub enum Record<'a> {
     Sync { stream: u64 },
     /// A boundary between steps, for reporting only.
     Step,
+    /// The link's speeds in MB/s: to the device, to the host, and each way at once.
+    Link { megabytes: [u64; 3] },
+    /// A block, and a sample of it: what that packs to, and a digest that changes when it does.
+    Sample {
+        address: u64,
+        bytes: u64,
+        packed_bytes: u64,
+        digest: u64,
+    },
 }
 
 /// Why a line is not part of a trace.
@@ -91,7 +103,9 @@ impl fmt::Display for ParseError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotATrace => write!(f, "not a trace: it must begin with `{HEADER}`"),
-            Self::Version(found) => write!(f, "trace version {found:?} is not supported, only 1"),
+            Self::Version(found) => {
+                write!(f, "trace version {found:?} is not supported, only 1 and 2")
+            }
             Self::UnknownRecord(word) => write!(f, "unknown record {word:?}"),
             Self::Missing(field) => write!(f, "the {field} is missing"),
             Self::BadNumber(field, word) => write!(f, "{word:?} is not a valid {field}"),
@@ -113,7 +127,8 @@ pub fn check_header(line: &str) -> Result<(), ParseError> {
         return Err(ParseError::NotATrace);
     }
     match fields.word() {
-        Some("1") => fields.end(),
+        // Version 2 only adds records.
+        Some("1" | "2") => fields.end(),
         Some(version) => Err(ParseError::Version(excerpt(version))),
         None => Err(ParseError::Missing("version")),
     }
@@ -200,6 +215,19 @@ impl<'a> Record<'a> {
             Self::Call { function }
         } else if is("step") {
             Self::Step
+        } else if is("sample") {
+            let (address, bytes) = fields.block()?;
+            Self::Sample {
+                address,
+                bytes,
+                packed_bytes: fields.decimal("packed size")?,
+                digest: fields.decimal("digest")?,
+            }
+        } else if is("link") {
+            let mut speed = || fields.decimal("speed in MB/s");
+            Self::Link {
+                megabytes: [speed()?, speed()?, speed()?],
+            }
         } else {
             return Err(ParseError::UnknownRecord(excerpt(keyword)));
         };
@@ -258,6 +286,15 @@ impl fmt::Display for Record<'_> {
             Self::Host { nanos } => write!(f, "host {nanos}"),
             Self::Sync { stream } => write!(f, "sync {stream}"),
             Self::Step => f.write_str("step"),
+            Self::Link {
+                megabytes: [inward, outward, both],
+            } => write!(f, "link {inward} {outward} {both}"),
+            Self::Sample {
+                address,
+                bytes,
+                packed_bytes,
+                digest,
+            } => write!(f, "sample {address:x} {bytes} {packed_bytes} {digest}"),
         }
     }
 }
@@ -348,6 +385,8 @@ mod tests {
             "host 25000",
             "sync 0",
             "step",
+            "link 55000 54000 48000",
+            "sample 7f00 1048576 2768 123456789",
         ] {
             assert_eq!(reformat(line), Ok(Some(line.into())));
         }
@@ -380,8 +419,8 @@ mod tests {
             Err(ParseError::UnknownRecord("jump".into()))
         );
         assert_eq!(
-            check_header("ulms-trace 2"),
-            Err(ParseError::Version("2".into()))
+            check_header("ulms-trace 3"),
+            Err(ParseError::Version("3".into()))
         );
         assert_eq!(check_header("step"), Err(ParseError::NotATrace));
     }

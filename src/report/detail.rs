@@ -6,7 +6,7 @@ use super::activity::Activity;
 use super::costs::Costs;
 use super::names::Names;
 use super::perfetto::Timeline;
-use crate::simulate::{Event, Outcome, Speeds, Trace};
+use crate::simulate::{Event, Outcome, Trace};
 
 pub struct Detail<'a> {
     pub outcome: &'a Outcome,
@@ -20,7 +20,6 @@ impl<'a> Detail<'a> {
     /// Replays a budget again, now that its length and its steps are known.
     pub fn new(
         trace: &Trace<'_>,
-        speeds: Speeds,
         outcome: &'a Outcome,
         mut timeline: Option<Timeline>,
     ) -> Result<Self> {
@@ -32,7 +31,7 @@ impl<'a> Detail<'a> {
             typical_step: outcome.typical_step().map(|it| Activity::new(it.times())),
         };
         let judged = outcome.judged().times();
-        trace.replay(outcome.gpu_memory, speeds, &mut |event| {
+        trace.replay(outcome.gpu_memory, &mut |event| {
             if let Event::Name { kernel, text } = event {
                 detail.names.insert(kernel, text);
             }

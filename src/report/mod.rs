@@ -20,7 +20,7 @@ use ulms_settings::{Amount, Size};
 
 use crate::files::{cannot_write, check_writable};
 use crate::simulate::sweep::{self, Sweep};
-use crate::simulate::{Speeds, Trace};
+use crate::simulate::{Options, Trace};
 use detail::Detail;
 use perfetto::Timeline;
 
@@ -34,6 +34,7 @@ use perfetto::Timeline;
 Examples:
   ulms run --trace job.trace -- python train.py
   ulms report job.trace -o report.html
+  ulms report job.trace --link pcie4x16
   ulms report job.trace --gpu-memory 9GiB --perfetto timeline.json"
 )]
 pub struct Arguments {
@@ -48,25 +49,25 @@ pub struct Arguments {
     /// Also write a timeline for the Perfetto viewer [default FILE: timeline.json]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "timeline.json")]
     perfetto: Option<PathBuf>,
-    #[command(flatten)]
-    speeds: Speeds,
     /// Print the page's main figures as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    options: Options,
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     check_files(&arguments)?;
-    let trace = Trace::open(&arguments.trace)?;
+    let trace = Trace::open(&arguments.trace, &arguments.options)?;
     let budget = sweep::budget(&trace, arguments.gpu_memory)?;
-    let sweep = Sweep::usual(&trace, arguments.speeds, Some(budget))?;
+    let sweep = Sweep::usual(&trace, Some(budget))?;
     let chosen = sweep.outcomes.iter().find(|it| it.gpu_memory == budget);
     let chosen = chosen.unwrap_or(&sweep.unpaged);
     let timeline = (arguments.perfetto.as_deref()).map(|path| Timeline::create(path, budget));
-    let detail = Detail::new(&trace, arguments.speeds, chosen, timeline.transpose()?)?;
+    let detail = Detail::new(&trace, chosen, timeline.transpose()?)?;
     drop(trace);
 
-    let html = page::render(&arguments.trace, arguments.speeds, &sweep, &detail)?;
+    let html = page::render(&arguments.trace, &sweep, &detail)?;
     fs::write(&arguments.output, html).with_context(|| cannot_write(&arguments.output))?;
     let summary = match arguments.json {
         true => format!("{:#}", to_json(&sweep)),
@@ -88,8 +89,9 @@ fn summary(arguments: &Arguments, sweep: &Sweep) -> String {
         ),
     };
     format!(
-        "Wrote {files}. The suggested budget is {budget}, for a peak of {peak}: {cost}.\nJudged by {}.",
-        sweep.unpaged.describe_judged()
+        "Wrote {files}. The suggested budget is {budget}, for a peak of {peak}: {cost}.\nJudged by {}.\n{}",
+        sweep.unpaged.describe_judged(),
+        sweep.conditions
     )
 }
 

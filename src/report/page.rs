@@ -11,12 +11,12 @@ use super::chart::Chart;
 use super::costs::{Cost, ranked};
 use super::detail::Detail;
 use crate::simulate::sweep::{ACCEPTABLE_SLOWDOWN, Sweep};
-use crate::simulate::{ACROSS_THE_LINK, Outcome, Speeds};
+use crate::simulate::{ACROSS_THE_LINK, Outcome};
 
 const ROWS: usize = 12;
 const GIB: f64 = (1u64 << 30) as f64;
 
-pub fn render(trace: &Path, speeds: Speeds, sweep: &Sweep, detail: &Detail<'_>) -> Result<String> {
+pub fn render(trace: &Path, sweep: &Sweep, detail: &Detail<'_>) -> Result<String> {
     let span = match sweep.unpaged.steps() {
         0 => "whole trace",
         _ => "a step",
@@ -38,8 +38,7 @@ pub fn render(trace: &Path, speeds: Speeds, sweep: &Sweep, detail: &Detail<'_>) 
     });
     let values = json!({
         "trace": trace.file_name().unwrap_or_default().to_string_lossy(),
-        "link_in": speeds.link_in.to_string(),
-        "link_out": speeds.link_out.to_string(),
+        "conditions": sweep.conditions,
         "span": span,
         "judged": sweep.unpaged.describe_judged(),
         "across_the_link": ACROSS_THE_LINK,

@@ -1,51 +1,33 @@
 //! The link between host and device: one queue of copies in each direction.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use ulms_core::engine::Direction;
 
-/// The link's speeds in GB/s, which is bytes per nanosecond. The defaults are an H100's on PCIe 5.
-#[derive(Clone, Copy, clap::Args)]
+/// The link's speeds in GB/s, which is bytes per nanosecond.
+#[derive(Clone, Copy)]
 pub struct Speeds {
-    /// Speed of copies to the device, in GB/s
-    #[arg(long, value_name = "GB/S", default_value = "43", value_parser = speed)]
-    pub link_in: f64,
-    /// Speed of copies to the host, in GB/s
-    #[arg(long, value_name = "GB/S", default_value = "48", value_parser = speed)]
-    pub link_out: f64,
-    /// Speed each way while both run, in GB/s [default: 29, scaled with the other two]
-    #[arg(long, value_name = "GB/S", value_parser = speed)]
-    pub link_both: Option<f64>,
-    /// What packing keeps off the link.
-    #[command(flatten)]
-    pub savings: super::packing::Savings,
+    pub inward: f64,
+    pub outward: f64,
+    /// Each way, while both run.
+    pub both: f64,
 }
 
 impl Speeds {
-    fn of(self, direction: Direction, both_run: bool) -> f64 {
-        let alone = if direction == Direction::In {
-            self.link_in
-        } else {
-            self.link_out
-        };
-        let shared = self
-            .link_both
-            .unwrap_or(29.0 * (self.link_in + self.link_out) / (43.0 + 48.0));
-        if both_run { shared.min(alone) } else { alone }
-    }
-}
+    pub const PLAUSIBLE: RangeInclusive<f64> = 0.01..=1e5;
 
-fn speed(text: &str) -> Result<f64, String> {
-    let lower = text.trim().to_ascii_lowercase();
-    let number = lower
-        .strip_suffix("gb/s")
-        .unwrap_or(&lower)
-        .trim_end()
-        .parse()
-        .ok();
-    number
-        .filter(|speed| (0.01..=1e5).contains(speed))
-        .ok_or_else(|| "expected GB/s between 0.01 and 100000, such as 43".into())
+    fn of(self, direction: Direction, both_run: bool) -> f64 {
+        let alone = match direction {
+            Direction::In => self.inward,
+            Direction::Out => self.outward,
+        };
+        if both_run {
+            self.both.min(alone)
+        } else {
+            alone
+        }
+    }
 }
 
 /// A page's copy. Times are in nanoseconds.
@@ -78,7 +60,7 @@ impl Link {
 
     /// How long a kernel takes to read `bytes` from host memory in place.
     pub fn read_in_place(&self, bytes: u64) -> f64 {
-        bytes as f64 / self.speeds.link_in
+        bytes as f64 / self.speeds.inward
     }
 
     pub fn enqueue(&mut self, time: f64, direction: Direction, page: u64, bytes: u64) {

@@ -7,13 +7,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use ulms_core::engine::{Batch, Engine, Event, Latches, Phase, Position};
+use ulms_core::engine::{Batch, Engine, Event, Latches, Packing, Phase, Position};
 use ulms_core::epoch::enter;
 use ulms_core::paging::{Operation, Tier, pages_of};
 use ulms_core::tracker::Tracker;
 use ulms_core::tuning::TUNING;
 
-use super::link::Speeds;
+use super::conditions::Conditions;
 use super::outcome::Totals;
 use super::worker::Worker;
 use super::{Observer, Outcome};
@@ -63,8 +63,9 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(budget: u64, page_bytes: u64, speeds: Speeds) -> Self {
-        let engine = Engine::new(budget, page_bytes, speeds.savings.packing());
+    pub fn new(budget: u64, page_bytes: u64, conditions: &Conditions) -> Self {
+        let packing = conditions.savings.map_or(Packing::Never, |_| Packing::Auto);
+        let engine = Engine::new(budget, page_bytes, packing);
         Self {
             latches: engine.latches(),
             engine,
@@ -76,7 +77,7 @@ impl Machine {
             memory: [0; 2],
             host: 0.0,
             has_host_times: false,
-            worker: Worker::new(speeds, page_bytes),
+            worker: Worker::new(conditions, page_bytes),
             delay: 0.0,
             asleep: true,
             gpu: 0.0,
@@ -105,12 +106,17 @@ impl Machine {
                 self.tell(stocked);
             }
         }
+        self.note_write(&range);
         self.tell(Event::Created(range.clone()));
         if self.engine.is_outgrown() {
             self.tell(Event::PagingBegan);
         } else if self.engine.phase() == Phase::Fitting && !self.engine.is_resident(&range) {
             self.work_in_host(observe);
         }
+    }
+
+    pub fn note_write(&mut self, range: &Range<u64>) {
+        self.worker.codec.note_write(range, self.page_bytes);
     }
 
     /// As the driver's own free does, this waits for all work.

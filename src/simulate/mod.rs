@@ -3,6 +3,7 @@
 //! It is an executor of the library's own engine, which learns of each record only when the
 //! simulated host reaches it. Only the time that things take is modelled.
 
+mod conditions;
 mod link;
 mod machine;
 mod outcome;
@@ -24,7 +25,7 @@ pub use ulms_core::engine::Direction;
 use ulms_settings::{Amount, Size};
 
 use crate::table;
-pub use link::Speeds;
+pub use conditions::Options;
 pub use outcome::Outcome;
 pub use replay::Trace;
 use sweep::Sweep;
@@ -40,7 +41,8 @@ pub const ACROSS_THE_LINK: &str = "a kernel needs more than this budget at once,
     override_usage = "ulms simulate <TRACE> [OPTIONS]",
     after_help = "Examples:
   ulms simulate job.trace
-  ulms simulate job.trace --gpu-memory 16GiB 12GiB 50%"
+  ulms simulate job.trace --gpu-memory 16GiB 12GiB 50%
+  ulms simulate job.trace --link pcie4x16"
 )]
 pub struct Arguments {
     /// A trace from `ulms run --trace`, plain or gzipped
@@ -48,11 +50,11 @@ pub struct Arguments {
     /// The budgets to try: sizes such as 9GiB, or shares of the job's peak such as 50% [default: 20% to all of it]
     #[arg(long, value_name = "SIZE", num_args = 1..)]
     gpu_memory: Vec<Amount>,
-    #[command(flatten)]
-    speeds: Speeds,
     /// Print one JSON object a budget, each on its own line
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    options: Options,
 }
 
 /// Something that happened in a simulation. Times are nanoseconds from its start, less long pauses.
@@ -100,12 +102,11 @@ pub enum Work {
 
 /// Runs the command.
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let trace = Trace::open(&arguments.trace)?;
-    let speeds = arguments.speeds;
+    let trace = Trace::open(&arguments.trace, &arguments.options)?;
     let budgets = (arguments.gpu_memory.iter()).map(|&amount| sweep::budget(&trace, amount));
     let sweep = match &budgets.collect::<Result<Vec<_>>>()?[..] {
-        [] => Sweep::usual(&trace, speeds, None),
-        budgets => Sweep::of(&trace, speeds, budgets, 0),
+        [] => Sweep::usual(&trace, None),
+        budgets => Sweep::of(&trace, budgets, 0),
     }?;
     drop(trace);
     let out = &mut io::stdout().lock();
@@ -170,5 +171,6 @@ fn print_table(sweep: &Sweep, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, ">: {ACROSS_THE_LINK}")?;
     }
     writeln!(out, "Peak allocated: {}.", Size(sweep.peak))?;
-    writeln!(out, "Judged by {}.", sweep.unpaged.describe_judged())
+    writeln!(out, "Judged by {}.", sweep.unpaged.describe_judged())?;
+    writeln!(out, "{}", sweep.conditions)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use rustc_hash::FxHashMap;
 use ulms_core::arena::{Arena, is_decoy};
 use ulms_core::engine;
 use ulms_core::epoch::enter;
@@ -11,7 +12,7 @@ use ulms_core::paging::{Access, Operation, Touch, page_bytes_for};
 use ulms_core::trace::Record;
 use ulms_core::tracker::{Kind, Tracker};
 
-use super::link::Speeds;
+use super::conditions::Conditions;
 use super::machine::Machine;
 use super::{Event, Observer, Outcome, Work};
 
@@ -24,22 +25,34 @@ struct Allocation {
     placed: Range<u64>,
 }
 
-pub struct Program {
+/// A live tensor, or an allocation.
+struct Block {
+    is_frozen: bool,
+}
+
+pub struct Program<'a> {
+    conditions: &'a Conditions,
     machine: Machine,
     arena: Arena,
     tracker: Tracker,
     /// By trace address.
     allocations: BTreeMap<u64, Allocation>,
+    /// By trace address, and how many there have been.
+    blocks: FxHashMap<u64, Block>,
+    births: u64,
     /// The next operation's blocks, and the trace address of each.
     touches: Vec<Touch>,
     trace_addresses: Vec<u64>,
 }
 
-impl Program {
-    pub fn new(budget: u64, speeds: Speeds) -> Self {
+impl<'a> Program<'a> {
+    pub fn new(budget: u64, conditions: &'a Conditions) -> Self {
         let page_bytes = page_bytes_for(budget);
         Self {
-            machine: Machine::new(budget, page_bytes, speeds),
+            conditions,
+            blocks: FxHashMap::default(),
+            births: 0,
+            machine: Machine::new(budget, page_bytes, conditions),
             arena: Arena::new(ARENA, page_bytes),
             tracker: Tracker::new(),
             allocations: BTreeMap::new(),
@@ -51,15 +64,20 @@ impl Program {
     /// Like the engine, ignores what concerns no known allocation.
     pub fn apply(&mut self, record: Record<'_>, observe: Observer<'_>) -> Result<()> {
         match record {
-            Record::Alloc { address, bytes } => self.allocate(address, bytes, observe)?,
+            Record::Alloc { address, bytes } => {
+                self.allocate(address, bytes, observe)?;
+                self.add_block(address);
+            }
             Record::Free { address } => self.free(address, observe),
             Record::Tensor { address, bytes } => {
+                self.add_block(address);
                 if let Some(range) = self.translate(address, bytes) {
                     self.tracker.create_tensor(range.clone(), &enter());
                     self.machine.create(range, observe);
                 }
             }
             Record::Drop { address } => {
+                self.blocks.remove(&address);
                 let start = self.translate(address, 0);
                 if let Some(range) =
                     start.and_then(|start| self.tracker.drop_tensor(start.start, &enter()))
@@ -107,6 +125,7 @@ impl Program {
                 observe(Event::Step { time });
             }
             Record::Name { .. } | Record::Call { .. } => {}
+            Record::Link { .. } | Record::Sample { .. } => {}
             Record::Activate { .. } | Record::Deactivate { .. } => {}
         }
         Ok(())
@@ -117,6 +136,12 @@ impl Program {
             totals: self.machine.totals(),
             ..self.machine.outcome
         }
+    }
+
+    fn add_block(&mut self, address: u64) {
+        self.births += 1;
+        let is_frozen = self.conditions.frozen.contains(&self.births);
+        self.blocks.insert(address, Block { is_frozen });
     }
 
     /// The arena's addresses for a range of the trace, cut at the end of its allocation.
@@ -176,9 +201,20 @@ impl Program {
             stall,
             missing,
         });
+        self.note_writes(work);
         self.touches.clear();
         self.trace_addresses.clear();
         Ok(())
+    }
+
+    /// A trace does not say what an operation writes, so it is all but the frozen blocks of a kernel.
+    fn note_writes(&mut self, work: Work) {
+        for (touch, address) in self.touches.iter().zip(&self.trace_addresses) {
+            let is_frozen = || self.blocks.get(address).is_some_and(|it| it.is_frozen);
+            if !(matches!(work, Work::Kernel(_)) && is_frozen()) {
+                self.machine.note_write(&touch.range);
+            }
+        }
     }
 
     fn largest_missing_block(&self) -> Option<(u64, u64)> {
@@ -218,6 +254,7 @@ impl Program {
 
     fn free(&mut self, address: u64, observe: Observer<'_>) {
         if let Some(Allocation { placed, .. }) = self.allocations.remove(&address) {
+            self.blocks.remove(&address);
             self.tracker.free(placed.start, &enter());
             self.machine.free(placed.clone(), observe);
             self.arena.release(placed);

@@ -9,13 +9,15 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use ulms_core::trace::Record;
 
+use super::conditions::{Conditions, Options};
 use super::program::Program;
 use super::survey::{Survey, Surveyor};
-use super::{Event, Observer, Outcome, Speeds, reader};
+use super::{Event, Observer, Outcome, reader};
 
 pub struct Trace<'a> {
     pub path: &'a Path,
     pub survey: Survey,
+    pub conditions: Conditions,
     /// For a pipe, a copy of what came through it.
     file: File,
     /// As surveyed. A job that is still running may have added more since.
@@ -25,11 +27,11 @@ pub struct Trace<'a> {
 }
 
 impl<'a> Trace<'a> {
-    pub fn open(path: &'a Path) -> Result<Self> {
-        Self::survey(path).with_context(|| cannot_simulate(path))
+    pub fn open(path: &'a Path, options: &Options) -> Result<Self> {
+        Self::survey(path, options).with_context(|| cannot_simulate(path))
     }
 
-    fn survey(path: &'a Path) -> Result<Self> {
+    fn survey(path: &'a Path, options: &Options) -> Result<Self> {
         let source = File::open(path)?;
         let is_pipe = !source.metadata()?.is_file();
         let copy = is_pipe.then(tempfile::tempfile).transpose();
@@ -38,10 +40,7 @@ impl<'a> Trace<'a> {
         let progress = ProgressBar::no_length().with_style(style);
         let mut surveyor = Surveyor::default();
         let copied = Copied(progress.wrap_read(&source), copy.as_ref());
-        let cut = reader::read(copied, |record| {
-            surveyor.note(record);
-            Ok(())
-        })?;
+        let cut = reader::read(copied, |record| surveyor.note(record))?;
         if let Some(line) = cut {
             progress.suspend(|| {
                 eprintln!("ulms: the trace is cut short in line {line}; using what comes before")
@@ -50,9 +49,11 @@ impl<'a> Trace<'a> {
         progress.set_style(ProgressStyle::with_template(
             "{elapsed} {wide_bar} {percent}%",
         )?);
+        let survey = surveyor.finish();
         Ok(Self {
             path,
-            survey: surveyor.finish(),
+            conditions: Conditions::new(options, &survey),
+            survey,
             file: copy.unwrap_or(source),
             bytes: progress.position(),
             progress,
@@ -66,8 +67,8 @@ impl<'a> Trace<'a> {
         self.progress.force_draw();
     }
 
-    pub fn replay(&self, budget: u64, speeds: Speeds, observe: Observer<'_>) -> Result<Outcome> {
-        let mut program = Program::new(budget, speeds);
+    pub fn replay(&self, budget: u64, observe: Observer<'_>) -> Result<Outcome> {
+        let mut program = Program::new(budget, &self.conditions);
         let mut marker = self.survey.marker.clone();
         if marker.is_some() {
             program.apply(Record::Step, observe)?;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use ulms_settings::Amount;
 
-use super::{Outcome, Speeds, Trace};
+use super::{Outcome, Trace};
 
 /// More than any trace may allocate.
 const UNLIMITED: u64 = 1 << 50;
@@ -18,6 +18,8 @@ pub const ACCEPTABLE_SLOWDOWN: f64 = 1.1;
 pub struct Sweep {
     /// The most that the program had allocated.
     pub peak: u64,
+    /// What was assumed of the link and the data, in sentences.
+    pub conditions: String,
     /// Under the least budget with which nothing is paged.
     pub unpaged: Outcome,
     /// In the order of the budgets that were asked for.
@@ -26,33 +28,29 @@ pub struct Sweep {
 
 impl Sweep {
     /// The progress bar is left expecting `later_replays` of the caller's own.
-    pub fn of(
-        trace: &Trace<'_>,
-        speeds: Speeds,
-        budgets: &[u64],
-        later_replays: usize,
-    ) -> Result<Self> {
+    pub fn of(trace: &Trace<'_>, budgets: &[u64], later_replays: usize) -> Result<Self> {
         trace.expect_replays(budgets.len() + 1 + later_replays);
-        let replay = |&bytes: &u64| trace.replay(bytes, speeds, &mut |_| {});
+        let replay = |&bytes: &u64| trace.replay(bytes, &mut |_| {});
         let budgets = budgets.par_iter().chain([&UNLIMITED]);
         let mut outcomes: Vec<_> = budgets.map(replay).collect::<Result<_>>()?;
         let mut unpaged = outcomes.pop().unwrap_or_default();
         unpaged.gpu_memory = readable(unpaged.peak_device_bytes);
         Ok(Self {
             peak: trace.survey.peak,
+            conditions: trace.conditions.description.clone(),
             unpaged,
             outcomes,
         })
     }
 
     /// By rising budget: the usual ones, one that holds everything, and `extra`.
-    pub fn usual(trace: &Trace<'_>, speeds: Speeds, extra: Option<u64>) -> Result<Self> {
+    pub fn usual(trace: &Trace<'_>, extra: Option<u64>) -> Result<Self> {
         let tenths = TENTHS.map(|tenths| Amount::Percent(f64::from(10 * tenths)));
         let mut budgets: Vec<_> = tenths.map(|it| budget(trace, it)).collect::<Result<_>>()?;
         budgets.extend(extra);
         budgets.sort_unstable();
         budgets.dedup();
-        let mut sweep = Self::of(trace, speeds, &budgets, usize::from(extra.is_some()))?;
+        let mut sweep = Self::of(trace, &budgets, usize::from(extra.is_some()))?;
         ensure!(sweep.unpaged.totals.time > 0.0, has_no_work(trace));
         if let Err(index) = budgets.binary_search(&sweep.unpaged.gpu_memory) {
             sweep.outcomes.insert(index, sweep.unpaged.clone());

@@ -7,7 +7,8 @@ use ulms_core::epoch::Guard;
 use ulms_core::paging::{Extent, Tier};
 
 use super::Observer;
-use super::link::{Link, Speeds};
+use super::conditions::Conditions;
+use super::link::Link;
 use super::packing::Codec;
 
 /// In nanoseconds, as timed inside jobs that were paging: for a call, and for each of its pages.
@@ -36,7 +37,7 @@ pub struct Worker {
     pub kernel_time: f64,
     /// The engine's proposal to end paging, with whether it allows gaps.
     pub ending: Option<bool>,
-    codec: Codec,
+    pub codec: Codec,
     last_look: f64,
     /// For the engine to be told.
     answers: Vec<Event<'static>>,
@@ -48,14 +49,14 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(speeds: Speeds, page_bytes: u64) -> Self {
+    pub fn new(conditions: &Conditions, page_bytes: u64) -> Self {
         Self {
             time: 0.0,
             planned_at: 0.0,
-            link: Link::new(speeds),
+            link: Link::new(conditions.speeds),
             copied: [0; 2],
             kernel_time: 0.0,
-            codec: Codec::new(speeds.savings),
+            codec: Codec::new(conditions.savings),
             ending: None,
             last_look: 0.0,
             answers: Vec::new(),

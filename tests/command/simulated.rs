@@ -76,6 +76,11 @@ fn a_run_leaves_statistics_and_a_trace_that_report_reads() {
     assert_eq!(stats["peak_allocated_bytes"], 192 << 20);
     assert_eq!(report["peak_allocated_bytes"], 192 << 20);
     assert_eq!(report["steps"], 3, "{report}");
+    let said = succeed(ulms(&["simulate", "job.trace"]).current_dir(&folder));
+    assert!(
+        said.contains("as recorded") && said.contains("as sampled"),
+        "{said}"
+    );
 }
 
 #[test]

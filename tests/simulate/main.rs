@@ -1,5 +1,6 @@
 //! `ulms simulate`, and through it the paging policy. Every time here is simulated, so it repeats exactly.
 
+mod conditions;
 mod jobs;
 mod judging;
 
@@ -55,7 +56,12 @@ fn steps(result: &Value) -> Vec<f64> {
 fn slowdowns(job: &Job, budget: u64) -> Vec<f64> {
     let results = results(
         job.text.as_bytes(),
-        &["--gpu-memory", &format!("{budget}B"), "1TiB"],
+        &[
+            "--no-packing",
+            "--gpu-memory",
+            &format!("{budget}B"),
+            "1TiB",
+        ],
     );
     let bytes = |name: &str| results[0][name].as_u64().unwrap();
     assert!(bytes("peak_device_bytes") <= budget);
@@ -177,7 +183,7 @@ fn packing_saves_the_shares_that_it_is_given() {
         ["bytes_in", "bytes_out", "total_seconds"].map(|key| result[key].as_f64().unwrap())
     };
     let (plain, packed) = (
-        run(&[]),
+        run(&["--no-packing"]),
         run(&["--compressed-to", "0.5", "--unchanged", "50%"]),
     );
     let [inward, outward, time] = [0, 1, 2].map(|index| packed[index] / plain[index]);
@@ -234,7 +240,10 @@ fn errors_name_the_cause() {
     let budget = ["--gpu-memory", "1GiB"];
     for (trace, cause) in [
         ("", "not a trace"),
-        ("ulms-trace 2\n", "line 1: trace version \"2\""),
+        ("ulms-trace 3\n", "line 1: trace version \"3\""),
+        ("ulms-trace 2\nlink 55 0 29\n", "line 2: a link's speeds"),
+        ("ulms-trace 2\nlink 55.3 50 29\n", "valid speed in MB/s"),
+        ("ulms-trace 2\nsample 10 16 5000 1\n", "at most 4096"),
         (
             "ulms-trace 1\n\nstep\nalloc 10 many\nstep\n",
             "line 4: \"many\" is not a valid size",

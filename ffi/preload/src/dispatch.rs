@@ -62,7 +62,7 @@ fn submit_work(
         Ok(true) => return capture(pass, stream, call, work),
         Err(error) => return error,
     }
-    let recorded = || recorder::time(stream, work, call);
+    let recorded = || recorder::time(stream, work, &paged::PROBE, call);
     if pass.is_tracked() {
         paged::run(Some(pass), stream, work, &recorded)
     } else if unified::is_chosen() {

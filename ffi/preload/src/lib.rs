@@ -36,5 +36,6 @@ mod runtime;
 mod signals;
 mod statistics;
 mod stderr;
+mod timer;
 mod unified;
 mod work;

@@ -16,8 +16,9 @@ static COUNTERS: OnceLock<&'static Counters> = OnceLock::new();
 pub fn counters() -> &'static Counters {
     COUNTERS.get_or_init(|| {
         runtime::watch_for_forks();
-        recorder::start();
-        Counters::publish()
+        let counters = Counters::publish();
+        recorder::start(counters);
+        counters
     })
 }
 
@@ -41,9 +42,7 @@ pub fn count_free(range: &Range<u64>) {
     counters()
         .allocated_bytes
         .fetch_sub(range.end - range.start, Relaxed);
-    recorder::write(Record::Free {
-        address: range.start,
-    });
+    recorder::write_free(range);
 }
 
 /// Adds to a statistic and to its peak.

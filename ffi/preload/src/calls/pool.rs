@@ -79,6 +79,7 @@ pub unsafe fn allocate(
 
 pub fn free(call: &Call<impl Real>, address: u64, stream: CUstream) -> Result {
     let stream = call.stream(stream);
+    crate::recorder::before_free_in(stream, address);
     match (paged::owns(address), crate::captures::include(stream)?) {
         (true, false) => paged::free_in_order(address, stream),
         // A graph can free only what a graph allocated.

@@ -32,6 +32,7 @@ mod operation;
 mod packing;
 mod patience;
 mod pools;
+mod probe;
 mod promises;
 mod reach;
 mod reading;
@@ -63,6 +64,7 @@ pub use mode::has_paged;
 pub use operation::{run, while_mapped};
 pub use patience::PATIENCE;
 pub use pools::{allocate_in_order, free_in_order};
+pub use probe::PROBE;
 pub use registration::{add_foreign, remove_foreign};
 pub use search::expect_late_host_writes;
 pub use serving::{

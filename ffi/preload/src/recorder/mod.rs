@@ -3,29 +3,37 @@
 //! Records are in the order of the host's calls, but a GPU time is known only later, so they queue
 //! here until the events around their work have passed.
 
+mod samples;
+mod transfers;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::io::{BufWriter, Write};
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, Once};
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 use ulms_core::epoch::enter;
 use ulms_core::trace::{HEADER, Record};
+use ulms_settings::{Counters, Engine};
 
 use crate::blocks::TRACKER;
-use crate::driver::{Context, Event, EventPool, RelaxedCapture, Result, Stream, output};
+use crate::captures;
+use crate::driver::{Context, EventPool, RelaxedCapture, Result, Stream};
 use crate::runtime::{self, lock};
 use crate::signals::Quiet;
-use crate::work::{Source, Transfer, Work};
+use crate::timer::Timer;
+use crate::work::Work;
+pub use samples::{BUFFER_BYTES, Probe};
+use samples::{Sample, Sampler};
+use transfers::{Copied, is_allocated};
 
 /// Past this many queued records, the oldest is written without its time.
 const MOST_QUEUED: usize = 1 << 18;
-/// What the two events add to the time between them, on an H100.
-const EVENT_NANOS: u64 = 2500;
-/// How long the end of a process or a context waits for times.
+/// How long the end of a process or a context waits for times, and a free for a sample of its memory.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Relaxed: it is set inside `cuInit`, which comes before every call that is recorded.
@@ -42,23 +50,27 @@ struct Recorder {
     busy_streams: BTreeSet<u64>,
     kernels: FxHashMap<u64, u64>,
     events: EventPool,
+    sampler: Option<Sampler>,
+    counters: Option<&'static Counters>,
     /// When a call of [`in_driver`] last returned, unless one has begun since.
     resumed_at: Option<Instant>,
 }
 
 struct Queued {
     timer: Option<Timer>,
+    entry: Entry,
+}
+
+enum Entry {
     /// Gives the lines, from the nanoseconds.
-    lines: Box<dyn FnOnce(u64) -> String + Send>,
+    Lines(Box<dyn FnOnce(u64) -> String + Send>),
+    /// Each with whether its copy was queued.
+    Samples(Vec<(Sample, bool)>),
 }
 
-struct Timer {
-    context: Context,
-    events: [Event; 2],
-}
-
-pub fn start() {
+pub fn start(counters: &'static Counters) {
     if runtime::settings().trace.is_some() {
+        lock(&RECORDER).counters = Some(counters);
         IS_ON.store(true, Relaxed);
         runtime::before_driver_exits(wait_for_times);
     }
@@ -74,12 +86,43 @@ pub fn write(record: Record<'_>) {
     #[cold]
     fn write_aside(record: Record<'_>) {
         let (began, mut recorder) = (Instant::now(), lock(&RECORDER));
+        (recorder.sampler.iter_mut()).for_each(|sampler| sampler.note(record));
         recorder.push_record(record);
         // The program would not have spent this time.
         recorder.resumed_at = recorder.resumed_at.map(|then| then + began.elapsed());
     }
     if is_on() {
         write_aside(record);
+    }
+}
+
+/// The program has released memory, which must stay until any sample of it has been taken.
+pub fn write_free(range: &Range<u64>) {
+    write(Record::Free {
+        address: range.start,
+    });
+    let is_read = |recorder: &Recorder| recorder.sampler.iter().any(|it| it.is_reading(range));
+    if is_on() && is_read(&lock(&RECORDER)) {
+        let deadline = Instant::now() + PATIENCE;
+        in_driver(|| {
+            write_until(|recorder| {
+                // The GPU seems to be waiting for the host, which must not be held up a second time.
+                recorder.sampler.take_if(|_| Instant::now() > deadline);
+                !is_read(recorder)
+            })
+        });
+    }
+}
+
+/// The program is about to free an allocation in the order of a stream.
+pub fn before_free_in(stream: Stream, address: u64) {
+    if is_on()
+        && let Some(range) = TRACKER.allocation_at(address, &enter())
+        && let context = stream.context()
+        && let Some(sampler) = &mut lock(&RECORDER).sampler
+        && context == Ok(sampler.context)
+    {
+        sampler.note_free_in(stream, &range);
     }
 }
 
@@ -115,54 +158,103 @@ pub fn write_sync_of_all() {
 }
 
 /// Makes the call between two events, and records its work.
-pub fn time(stream: Stream, work: &Work, call: &dyn Fn() -> CUresult) -> CUresult {
+pub fn time(stream: Stream, work: &Work, probe: &Probe, call: &dyn Fn() -> CUresult) -> CUresult {
     if !is_on() {
         return call();
     }
-    let timer = Timer::start(stream);
-    let status = call();
-    let timer = timer
-        .ok()
-        .filter(|timer| timer.events[1].record(stream).is_ok());
-    let mut recorder = lock(&RECORDER);
-    let lines = if status == CUDA_SUCCESS {
-        recorder.describe(stream, work)
-    } else {
-        Box::new(|_| String::new())
-    };
-    recorder.push(Queued { timer, lines });
+    let context = stream.context();
+    context
+        .into_iter()
+        .for_each(|it| start_sampler_once(it, probe));
+    let new_timer = || Timer::new(context?, &mut lock(&RECORDER).events);
+    let (status, timer) = Timer::around(new_timer(), stream, call);
+    let (mut recorder, mut samples) = (lock(&RECORDER), Vec::new());
+    let mut lines: Box<dyn FnOnce(u64) -> String + Send> = Box::new(|_| String::new());
+    if status == CUDA_SUCCESS {
+        lines = recorder.describe(stream, work);
+        samples = context.map_or(samples, |context| recorder.begin_samples(context, work));
+    }
+    let entry = Entry::Lines(lines);
+    recorder.push(Queued { timer, entry });
+    drop(recorder);
+    if !samples.is_empty() {
+        take_samples(samples, new_timer(), stream, probe);
+    }
     status
+}
+
+fn take_samples(samples: Vec<Sample>, timer: Result<Timer>, stream: Stream, probe: &Probe) {
+    // With no event, nobody could tell when a copy had ended.
+    let can_wait = timer.is_ok();
+    let queue = |sample: Sample| {
+        let is_queued = can_wait && sample.queue(stream, probe);
+        (sample, is_queued)
+    };
+    let (samples, timer) = Timer::around(timer, stream, || {
+        Vec::from_iter(samples.into_iter().map(queue))
+    });
+    let mut recorder = lock(&RECORDER);
+    if let Some(sampler) = &mut recorder.sampler {
+        (samples.iter()).for_each(|(sample, _)| sampler.note_queued(sample, stream));
+    }
+    let entry = Entry::Samples(samples);
+    recorder.push(Queued { timer, entry });
+}
+
+/// Before the program's first operation the link is idle, and no kernel can be waiting for the host.
+/// Other threads wait meanwhile, to keep it so.
+fn start_sampler_once(context: Context, probe: &Probe) {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let mut relaxed = RelaxedCapture::begin();
+        if runtime::settings().engine == Engine::Paged
+            && !captures::is_any_under_way()
+            && relaxed.ensure().is_ok()
+            && let Ok((sampler, link)) = context.within(|| Sampler::start(context, probe))
+        {
+            let mut recorder = lock(&RECORDER);
+            recorder.sampler = Some(sampler);
+            link.into_iter().for_each(|it| recorder.push_record(it));
+        }
+    });
 }
 
 /// Collects the times of queued work while its events still exist.
 pub extern "C" fn wait_for_times() {
     runtime::guard((), || {
-        let began = Instant::now();
-        while is_on() && !runtime::is_forked() {
-            let mut recorder = lock(&RECORDER);
-            recorder.write_queued(if began.elapsed() < PATIENCE {
-                MOST_QUEUED
-            } else {
-                0
-            });
-            if recorder.queue.is_empty() {
-                return;
+        let deadline = Instant::now() + PATIENCE;
+        write_until(|recorder| {
+            if Instant::now() > deadline {
+                recorder.write_queued(0);
             }
-            drop(recorder);
-            std::thread::sleep(Duration::from_millis(1));
-        }
+            recorder.queue.is_empty()
+        });
     });
 }
 
+fn write_until(is_done: impl Fn(&mut Recorder) -> bool) {
+    while is_on() && !runtime::is_forked() {
+        let mut recorder = lock(&RECORDER);
+        recorder.write_queued(MOST_QUEUED);
+        if is_done(&mut recorder) {
+            return;
+        }
+        drop(recorder);
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}
+
 pub fn forget_context(context: Context) {
-    lock(&RECORDER).events.forget(context);
+    let mut recorder = lock(&RECORDER);
+    recorder.events.forget(context);
+    recorder.sampler.take_if(|it| it.context == context);
 }
 
 /// The driver may be gone by now, so what is still queued gets no time.
 pub fn finish() {
     let mut recorder = lock(&RECORDER);
     while let Some(queued) = recorder.queue.pop_front() {
-        recorder.append(&(queued.lines)(0));
+        recorder.write_entry(queued.entry, None);
     }
     if let Some(Err(error)) = recorder.file.as_mut().map(Write::flush) {
         give_up(&error);
@@ -172,29 +264,6 @@ pub fn finish() {
 fn give_up(error: &std::io::Error) {
     if IS_ON.swap(false, Relaxed) {
         log!(Error, "cannot write the trace, so it ends here: {error}");
-    }
-}
-
-impl Timer {
-    fn start(stream: Stream) -> Result<Self> {
-        let context = stream.context()?;
-        let take = || lock(&RECORDER).events.take(context, CU_EVENT_DEFAULT);
-        let events = [take()?, take()?];
-        events[0].record(stream)?;
-        Ok(Self { context, events })
-    }
-
-    /// `None` while the work runs.
-    fn nanoseconds(&self) -> Option<u64> {
-        let [start, end] = self.events;
-        let _relaxed = RelaxedCapture::begin();
-        if end.has_passed() == Ok(false) {
-            return None;
-        }
-        // SAFETY: `output` supplies the only pointer.
-        let milliseconds = output(|elapsed| unsafe { cuEventElapsedTime(elapsed, start.0, end.0) });
-        let nanos = (f64::from(milliseconds.unwrap_or(0.0)) * 1e6) as u64;
-        Some(nanos.saturating_sub(EVENT_NANOS))
     }
 }
 
@@ -244,6 +313,25 @@ impl Recorder {
         })
     }
 
+    fn begin_samples(&mut self, context: Context, work: &Work) -> Vec<Sample> {
+        let is_usable = |it: &&mut Sampler| it.context == context && !captures::is_any_under_way();
+        let (Some(sampler), Some(counters)) =
+            (self.sampler.as_mut().filter(is_usable), self.counters)
+        else {
+            return Vec::new();
+        };
+        let allocated_bytes = counters.allocated_bytes.load(Relaxed);
+        match work {
+            Work::Launch(launch) => {
+                sampler.begin(launch.words.iter().map(|it| it.address), allocated_bytes)
+            }
+            Work::Graph(graph) => {
+                sampler.begin(graph.nodes.addresses.iter().copied(), allocated_bytes)
+            }
+            Work::Transfers(_) | Work::Unbounded => Vec::new(),
+        }
+    }
+
     fn push_host_time(&mut self) {
         if let Some(then) = self.resumed_at.take() {
             self.push_record(Record::Host {
@@ -256,7 +344,7 @@ impl Recorder {
         let line = format!("{record}\n");
         self.push(Queued {
             timer: None,
-            lines: Box::new(|_| line),
+            entry: Entry::Lines(Box::new(|_| line)),
         });
     }
 
@@ -272,17 +360,29 @@ impl Recorder {
     /// Writes the records whose times are known, and as many more as leaves `most` queued.
     fn write_queued(&mut self, most: usize) {
         while let Some(queued) = self.queue.pop_front() {
-            let nanos = queued.timer.as_ref().map_or(Some(0), Timer::nanoseconds);
-            if nanos.is_none() && self.queue.len() < most {
+            let nanos = queued.timer.as_ref().map(Timer::nanoseconds);
+            if nanos == Some(Err(CUDA_ERROR_NOT_READY)) && self.queue.len() < most {
                 return self.queue.push_front(queued);
             }
-            if let Some(Timer { context, events }) = queued.timer {
-                events
-                    .into_iter()
-                    .for_each(|event| self.events.give_back(context, event));
-            }
-            self.append(&(queued.lines)(nanos.unwrap_or(0)));
+            (queued.timer.into_iter()).for_each(|timer| timer.give_back(&mut self.events));
+            self.write_entry(queued.entry, nanos.and_then(Result::ok));
         }
+    }
+
+    /// With no time, its work is not known to have ended.
+    fn write_entry(&mut self, entry: Entry, nanos: Option<u64>) {
+        let lines = match entry {
+            Entry::Lines(lines) => lines(nanos.unwrap_or(0)),
+            Entry::Samples(samples) => {
+                let end = |(sample, is_queued): (_, bool)| {
+                    let record =
+                        (self.sampler.as_mut()?).end(sample, is_queued, nanos.is_some())?;
+                    Some(format!("{record}\n"))
+                };
+                samples.into_iter().filter_map(end).collect()
+            }
+        };
+        self.append(&lines);
     }
 
     fn append(&mut self, lines: &str) {
@@ -300,61 +400,6 @@ impl Recorder {
         };
         if let Err(error) = written {
             give_up(&error);
-        }
-    }
-}
-
-fn is_allocated(address: u64) -> bool {
-    TRACKER.allocation_at(address, &enter()).is_some()
-}
-
-/// A transfer as the trace has it, with 0 for host memory.
-struct Copied {
-    bytes: u64,
-    destination: u64,
-    source: Option<u64>,
-}
-
-impl From<&Transfer> for Copied {
-    fn from(transfer: &Transfer) -> Self {
-        let on_device = |address| if is_allocated(address) { address } else { 0 };
-        let source = match &transfer.from {
-            Source::Memory(from) => Some(on_device(from.start)),
-            Source::Unknown => Some(0),
-            Source::Pattern => None,
-        };
-        // Rows with gaps span different lengths on the two sides; the device's side is what pages.
-        let mut ranges = transfer.ranges().filter(|range| is_allocated(range.start));
-        let range = ranges.next().unwrap_or(&transfer.to);
-        Self {
-            bytes: range.end - range.start,
-            destination: on_device(transfer.to.start),
-            source,
-        }
-    }
-}
-
-impl Copied {
-    fn record(&self, stream: u64, nanos: u64) -> Record<'static> {
-        let Self {
-            bytes,
-            destination,
-            source,
-        } = *self;
-        match source {
-            Some(source) => Record::Copy {
-                stream,
-                nanos,
-                bytes,
-                destination,
-                source,
-            },
-            None => Record::Fill {
-                stream,
-                nanos,
-                bytes,
-                destination,
-            },
         }
     }
 }
