@@ -6,6 +6,8 @@ use crate::simulate::{Direction, Event};
 
 /// About one for every two pixels of a chart.
 const BINS: usize = 480;
+/// A rate is averaged over this many bins on each side. Stalls and kernels alternate far faster.
+const SMOOTHING: usize = 12;
 
 /// Bytes on the device, and on the host.
 type Memory = [u64; 2];
@@ -26,7 +28,7 @@ pub struct Bin {
 pub struct Activity {
     /// In nanoseconds.
     stretch: Range<u64>,
-    pub bins: Vec<Bin>,
+    bins: Vec<Bin>,
     memory_before: Memory,
 }
 
@@ -42,10 +44,15 @@ impl Activity {
     pub fn add(&mut self, event: &Event<'_>) {
         match *event {
             Event::Operation {
-                start, end, stall, ..
+                start,
+                end,
+                stall,
+                across_the_link,
+                ..
             } => {
-                self.spread(start..end, 1.0, |bin| &mut bin.running);
-                let waiting = start.saturating_sub(stall)..start;
+                let resumed = start.saturating_add(across_the_link);
+                self.spread(resumed..end, 1.0, |bin| &mut bin.running);
+                let waiting = start.saturating_sub(stall)..resumed;
                 self.spread(waiting, 1.0, |bin| &mut bin.stalled);
             }
             Event::Copy {
@@ -71,6 +78,20 @@ impl Activity {
 
     pub fn seconds(&self) -> f64 {
         (self.stretch.end - self.stretch.start) as f64 / 1e9
+    }
+
+    pub fn bin_seconds(&self) -> f64 {
+        self.seconds() / BINS as f64
+    }
+
+    /// A mean around each bin, in which nearer bins weigh more.
+    pub fn smoothed(&self, rate: fn(&Bin) -> f64) -> impl Iterator<Item = f64> {
+        (0..BINS).map(move |middle| {
+            let around = middle.saturating_sub(SMOOTHING)..BINS.min(middle + SMOOTHING + 1);
+            let weight = |index: usize| (SMOOTHING + 1 - index.abs_diff(middle)) as f64;
+            let weighted = around.clone().map(|it| weight(it) * rate(&self.bins[it]));
+            weighted.sum::<f64>() / around.map(weight).sum::<f64>()
+        })
     }
 
     /// The most memory in use during each bin.
@@ -117,6 +138,21 @@ mod tests {
     use crate::simulate::Work;
 
     #[test]
+    fn quick_alternation_is_shown_as_its_mean() {
+        let mut activity = Activity::new(0..BINS as u64);
+        for start in (0..BINS as u64 / 2).step_by(4) {
+            activity.spread(start..start + 1, 1.0, |bin| &mut bin.stalled);
+        }
+        let line = Vec::from_iter(activity.smoothed(|bin| bin.stalled));
+        let (before, after) = (&line[..BINS / 2 - SMOOTHING], &line[BINS / 2 + SMOOTHING..]);
+        assert!(
+            before.iter().all(|it| (0.22..0.32).contains(it)),
+            "{line:?}"
+        );
+        assert!(after.iter().all(|&it| it == 0.0));
+    }
+
+    #[test]
     fn time_is_shared_between_bins_and_memory_holds_its_level() {
         let mut activity = Activity::new(1000..1000 + BINS as u64 * 100);
         for (start, end, stall) in [(10, 900, 0), (1150, 1325, 100), (900_000, 900_100, 5)] {
@@ -125,6 +161,7 @@ mod tests {
                 start,
                 end,
                 stall,
+                across_the_link: 0,
                 missing: None,
             });
         }

@@ -1,27 +1,50 @@
-//! The time that each kernel and each block cost in one simulation.
+//! The time that each kernel, each block and each kind of data cost in one simulation.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::hash::Hash;
+use std::ops::AddAssign;
 
-use crate::simulate::{Event, Work};
+use rustc_hash::FxHashMap;
 
-/// An address in the trace, and a size.
-pub type Block = (u64, u64);
+use crate::simulate::{Age, Event, Missing, Work};
 
-/// The operations charged to a kernel or a block. Times are in nanoseconds.
+/// Some operations. Times are in nanoseconds.
 #[derive(Clone, Copy)]
 pub struct Cost {
     pub count: u64,
+    /// What they would take with all the memory they want.
     pub running: u64,
-    pub stalled: u64,
+    /// What waiting for pages, and working across the link, adds to that.
+    pub lost: u64,
     pub last: Work,
+}
+
+impl AddAssign for Cost {
+    fn add_assign(&mut self, other: Self) {
+        *self = Self {
+            count: self.count + other.count,
+            running: self.running.saturating_add(other.running),
+            lost: self.lost.saturating_add(other.lost),
+            last: other.last,
+        }
+    }
+}
+
+/// Why an operation lost time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Cause {
+    /// It waited for a block of this age.
+    Waiting(Age),
+    /// It needed more than the budget at once.
+    AcrossTheLink,
 }
 
 #[derive(Default)]
 pub struct Costs {
-    pub by_work: HashMap<Work, Cost>,
-    /// Only the operations that waited for the block.
-    pub by_block: HashMap<Block, Cost>,
+    pub by_work: FxHashMap<Work, Cost>,
+    /// These two have only the operations that lost time.
+    pub by_block: FxHashMap<Missing, Cost>,
+    pub by_cause: FxHashMap<Cause, Cost>,
 }
 
 impl Costs {
@@ -31,33 +54,39 @@ impl Costs {
             start,
             end,
             stall,
+            across_the_link,
             missing,
         } = *event
         else {
             return;
         };
-        let one = Cost {
+        let cost = Cost {
             count: 1,
-            running: end - start,
-            stalled: stall,
+            running: (end - start).saturating_sub(across_the_link),
+            lost: stall.saturating_add(across_the_link),
             last: work,
         };
-        let charge = |cost: &mut Cost| {
-            cost.count += 1;
-            cost.running += one.running;
-            cost.stalled += stall;
-            cost.last = work;
-        };
-        self.by_work.entry(work).and_modify(charge).or_insert(one);
-        if let Some(block) = missing.filter(|_| stall > 0) {
-            self.by_block.entry(block).and_modify(charge).or_insert(one);
+        charge(&mut self.by_work, work, cost);
+        if let Some(block) = missing.filter(|_| cost.lost > 0) {
+            let cause = match across_the_link {
+                0 => Cause::Waiting(block.age),
+                _ => Cause::AcrossTheLink,
+            };
+            charge(&mut self.by_block, block, cost);
+            charge(&mut self.by_cause, cause, cost);
         }
     }
 }
 
-/// Those that stalled longest first, then those that ran longest. The key settles ties.
-pub fn ranked<Key: Ord + Copy>(costs: &HashMap<Key, Cost>) -> impl Iterator<Item = (&Key, &Cost)> {
-    let mut rows = Vec::from_iter(costs);
-    rows.sort_unstable_by_key(|&(&key, cost)| (Reverse((cost.stalled, cost.running)), key));
+pub fn charge<Key: Hash + Eq>(costs: &mut FxHashMap<Key, Cost>, key: Key, cost: Cost) {
+    (costs.entry(key).and_modify(|total| *total += cost)).or_insert(cost);
+}
+
+/// Those that lost most first, then those that ran longest. The key settles ties.
+pub fn ranked<Key: Ord + Copy>(
+    costs: &FxHashMap<Key, Cost>,
+) -> impl Iterator<Item = (Key, Cost)> + use<Key> {
+    let mut rows = Vec::from_iter(costs.iter().map(|(&key, &cost)| (key, cost)));
+    rows.sort_unstable_by_key(|&(key, cost)| (Reverse((cost.lost, cost.running)), key));
     rows.into_iter()
 }

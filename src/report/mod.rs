@@ -1,12 +1,14 @@
 //! `ulms report`: one self-contained page on what paging would cost a recorded program.
 
 mod activity;
+mod blame;
 mod chart;
 mod costs;
 mod detail;
 mod names;
 mod page;
 mod perfetto;
+mod units;
 
 use std::fs;
 use std::io::{self, Write};

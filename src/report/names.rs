@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use cpp_demangle::Symbol;
+use ulms_core::roles::role_of;
 
 use crate::simulate::Work;
 
@@ -16,6 +17,14 @@ pub struct Names(HashMap<u64, Box<str>>);
 impl Names {
     pub fn insert(&mut self, kernel: u64, mangled: &str) {
         self.0.insert(kernel, mangled.into());
+    }
+
+    /// What it does, if its name tells.
+    pub fn role(&self, work: Work) -> Option<&'static str> {
+        match work {
+            Work::Kernel(id) => role_of(self.0.get(&id)?),
+            Work::Copy | Work::Fill => None,
+        }
     }
 
     pub fn of(&self, work: Work) -> String {

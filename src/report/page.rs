@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 use ulms_settings::Size;
 
 use super::activity::{Activity, Bin};
+use super::blame;
 use super::chart::Chart;
-use super::costs::{Cost, ranked};
 use super::detail::Detail;
+use super::units::{duration, time_unit};
 use crate::simulate::sweep::{ACCEPTABLE_SLOWDOWN, Sweep};
 use crate::simulate::{ACROSS_THE_LINK, Outcome};
 
-const ROWS: usize = 12;
 const GIB: f64 = (1u64 << 30) as f64;
 
 pub fn render(trace: &Path, sweep: &Sweep, detail: &Detail<'_>) -> Result<String> {
@@ -21,25 +21,11 @@ pub fn render(trace: &Path, sweep: &Sweep, detail: &Detail<'_>) -> Result<String
         0 => "whole trace",
         _ => "a step",
     };
-    let cost_row = |cost: &Cost| {
-        json!({
-            "name": detail.names.of(cost.last),
-            "count": cost.count,
-            "running": duration(cost.running as f64 / 1e9),
-            "stalled": duration(cost.stalled as f64 / 1e9),
-        })
-    };
-    let kernels = ranked(&detail.costs.by_work).map(|(_, cost)| cost_row(cost));
-    let blocks = ranked(&detail.costs.by_block).map(|(&(address, bytes), cost)| {
-        let mut row = cost_row(cost);
-        row["address"] = format!("{address:x}").into();
-        row["size"] = Size(bytes).to_string().into();
-        row
-    });
     let values = json!({
         "trace": trace.file_name().unwrap_or_default().to_string_lossy(),
         "conditions": sweep.conditions,
         "span": span,
+        "has_steps": sweep.unpaged.steps() > 0,
         "judged": sweep.unpaged.describe_judged(),
         "across_the_link": ACROSS_THE_LINK,
         "peak": Size(sweep.peak).to_string(),
@@ -51,28 +37,13 @@ pub fn render(trace: &Path, sweep: &Sweep, detail: &Detail<'_>) -> Result<String
         "budget_chart": budget_chart(sweep, span)?,
         "run_charts": time_charts(&detail.run)?,
         "step_charts": detail.typical_step.as_ref().map(time_charts).transpose()?,
-        "kernels": Value::from_iter(kernels.take(ROWS)),
-        "blocks": Value::from_iter(blocks.take(ROWS)),
+        "blame": blame::tables(detail),
     });
     Ok(minijinja::Environment::new().render_named_str(
         "page.html",
         include_str!("page.html"),
         minijinja::value::Serde(values),
     )?)
-}
-
-/// The unit that suits a time, and how many of it make a second.
-fn time_unit(seconds: f64) -> (&'static str, f64) {
-    match seconds {
-        ..1e-4 if seconds > 0.0 => ("µs", 1e6),
-        ..10.0 => ("ms", 1e3),
-        _ => ("s", 1.0),
-    }
-}
-
-fn duration(seconds: f64) -> String {
-    let (unit, per_second) = time_unit(seconds);
-    format!("{:.1} {unit}", seconds * per_second)
 }
 
 fn budget_row(sweep: &Sweep, outcome: &Outcome) -> Value {
@@ -107,18 +78,15 @@ fn budget_chart(sweep: &Sweep, span: &str) -> Result<Value> {
 
 fn time_charts(activity: &Activity) -> Result<Value> {
     let (unit, per_second) = time_unit(activity.seconds());
-    let bin_time = activity.seconds() * per_second / activity.bins.len() as f64;
+    let bin_time = activity.bin_seconds() * per_second;
     let times = || (0..).map(|index| f64::from(index) * bin_time);
     let memory = |side: usize| {
         let levels = activity.memory().map(|bytes| bytes[side] as f64 / GIB);
         times().zip(levels).collect()
     };
-    let line = |value: fn(&Bin) -> f64| times().zip(activity.bins.iter().map(value)).collect();
+    let line = |value: fn(&Bin) -> f64| times().zip(activity.smoothed(value)).collect();
     let charts = [
-        (
-            "GiB",
-            [("device memory", memory(0)), ("host memory", memory(1))],
-        ),
+        ("GiB", [("resident", memory(0)), ("paged out", memory(1))]),
         (
             "% of the time",
             [

@@ -13,7 +13,7 @@ use ulms_settings::Size;
 
 use super::names::Names;
 use crate::files::cannot_write;
-use crate::simulate::{Direction, Event, Work};
+use crate::simulate::{Direction, Event, Missing, Work};
 
 /// A track's number, and its name. Track 1 would be labelled as the main thread of process 1.
 type Track = (u32, &'static str);
@@ -66,11 +66,13 @@ impl Timeline {
                 end,
                 stall,
                 missing,
+                ..
             } => {
                 if stall > 0 {
-                    let block = missing.map_or_else(String::new, |(address, bytes)| {
-                        format!(r#","args":{{"block":"{address:x}","bytes":{bytes}}}"#)
-                    });
+                    let block =
+                        missing.map_or_else(String::new, |Missing { address, bytes, .. }| {
+                            format!(r#","args":{{"block":"{address:x}","bytes":{bytes}}}"#)
+                        });
                     let waiting = start.saturating_sub(stall)..start;
                     entries.slice(STALLS, waiting, format_args!(r#""name":"stall"{block}"#))?;
                 }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use ulms_core::costs::TRACKING;
 use ulms_core::engine::{Batch, Engine, Event, Latches, Packing, Phase, Position};
 use ulms_core::epoch::enter;
 use ulms_core::paging::{Operation, Tier, pages_of};
@@ -23,8 +24,6 @@ const ISSUE: f64 = 4_000.0;
 const FRAMEWORK: f64 = 4_000.0;
 /// Those that the worker takes to notice something, and a waiting host to wake.
 const WAKE: f64 = 20_000.0;
-/// What an operation and its tensors cost the host besides, while paging, with cold caches.
-const TRACKING: f64 = 5_500.0;
 /// How many operations the host can be ahead of the GPU.
 const QUEUE_DEPTH: usize = 1000;
 /// A host that queues nothing for this long is not working on a step: it waits for a person or a
@@ -36,6 +35,8 @@ pub struct Timing {
     pub start: f64,
     pub end: f64,
     pub stall: f64,
+    /// The part of its time that it spent on pages in host memory.
+    pub across_the_link: f64,
 }
 
 pub struct Machine {
@@ -169,7 +170,8 @@ impl Machine {
             false => 0,
         };
         let start = self.end();
-        let slowdown = std::mem::take(&mut self.delay) + self.worker.link.read_in_place(in_place);
+        let across_the_link = self.worker.link.read_in_place(in_place);
+        let slowdown = std::mem::take(&mut self.delay) + across_the_link;
         self.gpu = start + nanos as f64 + slowdown;
         self.queued.push_back(self.gpu);
         self.stream_ends.insert(stream, self.gpu);
@@ -187,6 +189,7 @@ impl Machine {
             start,
             end: self.gpu,
             stall,
+            across_the_link,
         })
     }
 

@@ -62,13 +62,14 @@ pub enum Event<'a> {
     /// A kernel's name, before its first launch.
     Name { kernel: u64, text: &'a str },
     /// The GPU ran an operation, after standing idle for `stall` because its pages were not ready.
-    /// `missing` is the largest of its blocks that was not in place: its trace address and size.
+    /// It spent `across_the_link` of its time on pages that stayed in host memory.
     Operation {
         work: Work,
         start: u64,
         end: u64,
         stall: u64,
-        missing: Option<(u64, u64)>,
+        across_the_link: u64,
+        missing: Option<Missing>,
     },
     /// The pager copied a page.
     Copy {
@@ -85,6 +86,26 @@ pub enum Event<'a> {
     },
     /// A step boundary.
     Step { time: u64 },
+}
+
+/// The largest of an operation's blocks that was not in place, with its address in the trace.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Missing {
+    pub address: u64,
+    pub bytes: u64,
+    pub age: Age,
+}
+
+/// How long a block has been in use.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Age {
+    /// This is its first use.
+    New,
+    OfThisStep,
+    /// Since an earlier step.
+    Lasting,
+    /// It has been used, in a trace with no steps.
+    Unknown,
 }
 
 type Observer<'a> = &'a mut dyn FnMut(Event<'_>);

@@ -3,14 +3,13 @@
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use ulms_core::costs::PACKING_SPEED;
 use ulms_core::engine::{Copy, Direction, Kernel, Report, Run};
 use ulms_core::paging::pages_of;
 
 use super::conditions::Savings;
 
-/// An H100 packs or unpacks this many bytes in a nanosecond while the link is busy, using all of the GPU.
-const KERNEL_SPEED: f64 = 600.0;
-/// It copies this many between frames.
+/// An H100 copies this many bytes between frames in a nanosecond.
 const SHELVING_SPEED: f64 = 1200.0;
 
 /// Stands in for the packing kernels.
@@ -66,7 +65,7 @@ impl Codec {
             fingerprint: [fingerprint; 4],
         };
         let time = match run.kernel {
-            Kernel::Pack | Kernel::Unpack => bytes / KERNEL_SPEED,
+            Kernel::Pack | Kernel::Unpack => bytes / PACKING_SPEED,
             Kernel::Shelve(_) | Kernel::Unshelve(_) => report.packed_bytes as f64 / SHELVING_SPEED,
         };
         (report, time)

@@ -14,7 +14,7 @@ use ulms_core::tracker::{Kind, Tracker};
 
 use super::conditions::Conditions;
 use super::machine::Machine;
-use super::{Event, Observer, Outcome, Work};
+use super::{Age, Event, Missing, Observer, Outcome, Work};
 
 /// Where allocations are placed: 4 TiB.
 const ARENA: Range<u64> = 1 << 44..(1 << 44) + (1 << 42);
@@ -28,6 +28,8 @@ struct Allocation {
 /// A live tensor, or an allocation.
 struct Block {
     is_frozen: bool,
+    /// How many boundaries of steps came before its first use.
+    first_used: Option<usize>,
 }
 
 pub struct Program<'a> {
@@ -141,7 +143,13 @@ impl<'a> Program<'a> {
     fn add_block(&mut self, address: u64) {
         self.births += 1;
         let is_frozen = self.conditions.frozen.contains(&self.births);
-        self.blocks.insert(address, Block { is_frozen });
+        self.blocks.insert(
+            address,
+            Block {
+                is_frozen,
+                first_used: None,
+            },
+        );
     }
 
     /// The arena's addresses for a range of the trace, cut at the end of its allocation.
@@ -199,34 +207,51 @@ impl<'a> Program<'a> {
             start,
             end,
             stall,
+            across_the_link: timing.across_the_link as u64,
             missing,
         });
-        self.note_writes(work);
+        self.note_uses(work);
         self.touches.clear();
         self.trace_addresses.clear();
         Ok(())
     }
 
     /// A trace does not say what an operation writes, so it is all but the frozen blocks of a kernel.
-    fn note_writes(&mut self, work: Work) {
+    fn note_uses(&mut self, work: Work) {
         for (touch, address) in self.touches.iter().zip(&self.trace_addresses) {
-            let is_frozen = || self.blocks.get(address).is_some_and(|it| it.is_frozen);
-            if !(matches!(work, Work::Kernel(_)) && is_frozen()) {
+            let mut is_frozen = false;
+            if let Some(block) = self.blocks.get_mut(address) {
+                (block.first_used).get_or_insert(self.machine.outcome.boundaries.len());
+                is_frozen = block.is_frozen && matches!(work, Work::Kernel(_));
+            }
+            if !is_frozen {
                 self.machine.note_write(&touch.range);
             }
         }
     }
 
-    fn largest_missing_block(&self) -> Option<(u64, u64)> {
+    fn largest_missing_block(&self) -> Option<Missing> {
         let blocks = self
             .touches
             .iter()
             .map(|touch| &touch.range)
             .zip(&self.trace_addresses);
-        blocks
+        let (address, bytes) = blocks
             .filter(|(range, _)| !self.machine.engine.is_resident(range))
             .map(|(range, &address)| (address, range.end - range.start))
-            .max_by_key(|&(_, bytes)| bytes)
+            .max_by_key(|&(_, bytes)| bytes)?;
+        let boundaries = self.machine.outcome.boundaries.len();
+        let age = match self.blocks.get(&address).and_then(|it| it.first_used) {
+            None => Age::New,
+            Some(_) if boundaries == 0 => Age::Unknown,
+            Some(then) if then == boundaries => Age::OfThisStep,
+            Some(_) => Age::Lasting,
+        };
+        Some(Missing {
+            address,
+            bytes,
+            age,
+        })
     }
 
     fn allocate(&mut self, address: u64, bytes: u64, observe: Observer<'_>) -> Result<()> {

@@ -68,6 +68,29 @@ fn a_budget_that_one_kernel_exceeds_is_never_suggested() {
 }
 
 #[test]
+fn costs_are_named_by_the_kind_of_work_and_of_data() {
+    let folder = recorded(100_000);
+    let trace = fs::read_to_string(folder.path().join("job.trace")).unwrap();
+    let optimizer = "_ZN2at6native25multi_tensor_apply_kernelINS0_18TensorListMeta";
+    let trace = trace
+        .replace("_Z5scaleIfEvPT_", optimizer)
+        .replace(MARKUP, "nvjet_sm90_tst");
+    fs::write(folder.path().join("job.trace"), trace).unwrap();
+    succeed(&mut report(&folder, &[]));
+    let page = fs::read_to_string(folder.path().join("report.html")).unwrap();
+    for words in [
+        "<summary>optimizer step<",
+        "<summary>matrix multiplication<",
+        "fused=True",
+        "Data kept from step to step",
+        "the mean of steps 3 to 4 of 4",
+    ] {
+        assert!(page.contains(words), "{words}");
+    }
+    assert!(!page.contains("saved for backward") && !page.contains("Room for new"));
+}
+
+#[test]
 fn names_are_demangled_and_stay_text() {
     let folder = recorded(100_000);
     succeed(&mut report(
