@@ -17,7 +17,7 @@ use ulms_settings::{Counters, Size};
 use crate::table;
 
 const REFRESH: Duration = Duration::from_secs(1);
-const HEADINGS: [&str; 10] = [
+const HEADINGS: [&str; 11] = [
     "PID",
     "ALLOCATED",
     "ON GPU",
@@ -25,13 +25,14 @@ const HEADINGS: [&str; 10] = [
     "ON HOST",
     "IN/S",
     "OUT/S",
+    "LOST",
     "STALLED",
     "LAUNCHES/S",
     "COMMAND",
 ];
-/// On a terminal narrower than this, two columns make room for the command.
+/// On a terminal narrower than this, three columns make room for the command.
 const WIDE: u16 = 120;
-const ONLY_WHEN_WIDE: [&str; 2] = ["BUDGET", "LAUNCHES/S"];
+const ONLY_WHEN_WIDE: [&str; 3] = ["BUDGET", "STALLED", "LAUNCHES/S"];
 
 /// Show your running jobs: their memory, traffic and stalls
 #[derive(clap::Args)]
@@ -150,6 +151,8 @@ impl Job {
                 show((growth as f64 / (self.seen - earlier.seen).as_secs_f64()) as u64)
             })
         };
+        // A wait or a kernel is counted when it ends, and each thread counts its own stalls.
+        let percent = |nanoseconds| format!("{:.0}%", (nanoseconds as f64 / 1e7).min(100.0));
         [
             self.pid.to_string(),
             size(&self.counters.allocated_bytes),
@@ -164,11 +167,8 @@ impl Job {
                 |counters| &counters.bytes_out,
                 |bytes| Size(bytes).to_string(),
             ),
-            rate(
-                |counters| &counters.stall_nanoseconds,
-                // A stall is counted when it ends, and each thread counts its own.
-                |stall| format!("{:.0}%", (stall as f64 / 1e7).min(100.0)),
-            ),
+            rate(|counters| &counters.lost_nanoseconds, percent),
+            rate(|counters| &counters.stall_nanoseconds, percent),
             rate(
                 |counters| &counters.launches,
                 |launches| launches.to_string(),

@@ -84,7 +84,7 @@ fn a_run_leaves_statistics_and_a_trace_that_report_reads() {
 }
 
 #[test]
-fn a_job_is_silent_while_it_fits_and_says_two_lines_if_it_pages() {
+fn a_job_is_silent_while_it_fits_and_says_three_lines_if_it_pages() {
     let messages = |budget| {
         let output = ulms(&["run", "--gpu-memory", budget, ULMS])
             .args(["demo", "--workload", "524288"])
@@ -98,7 +98,8 @@ fn a_job_is_silent_while_it_fits_and_says_two_lines_if_it_pages() {
     let paged = messages("8MiB");
     let lines = Vec::from_iter(paged.lines());
     assert!(
-        matches!(lines[..], [start, summary] if start.contains("paging") && summary.contains("stalled")),
+        matches!(lines[..], [start, summary, cost]
+            if start.contains("paging") && summary.contains("stalled") && cost.contains("% of the run")),
         "{paged}"
     );
 }
@@ -163,7 +164,9 @@ fn top_shows_a_job_while_it_lives() {
     ));
     job.kill().unwrap();
     job.wait().unwrap();
-    assert_eq!(seen.unwrap()["budget_bytes"], 64 << 20);
+    let seen = seen.unwrap();
+    assert_eq!(seen["budget_bytes"], 64 << 20);
+    assert!(seen["lost_seconds"].as_f64() > Some(0.0), "{seen}");
     let row = table
         .lines()
         .find(|line| line.trim_start().starts_with(&format!("{pid} ")))
@@ -172,7 +175,10 @@ fn top_shows_a_job_while_it_lives() {
         row.contains("64.0 MiB") && row.ends_with("--workload 4194304"),
         "{table}"
     );
-    assert!(live.contains("ulms demo"), "{live}");
+    assert!(
+        live.contains("ulms demo") && live.contains("LOST"),
+        "{live}"
+    );
     assert_eq!(listed(), None);
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use cuda_sys_shim::cuda::*;
 
 use crate::runtime::{guard, is_forked, settings};
-use crate::{linker, paged, recorder, signals, statistics};
+use crate::{linker, losses, paged, recorder, signals, statistics};
 
 /// Runs after the program's own exit handlers, which may still use the GPU.
 #[used]
@@ -30,6 +30,7 @@ fn report() {
     recorder::finish();
     if paged::has_paged() {
         log!(Warn, "{}", counters.summary());
+        log!(Warn, "{}; {}", counters.cost(), losses::advice(counters));
     }
     if let Some(pattern) = &settings().stats {
         let path = ulms_settings::expand_path(pattern);

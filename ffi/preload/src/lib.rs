@@ -28,6 +28,7 @@ mod interpose;
 mod kernels;
 mod libraries;
 mod linker;
+mod losses;
 mod modules;
 mod origins;
 mod paged;

@@ -17,6 +17,7 @@ pub fn counters() -> &'static Counters {
     COUNTERS.get_or_init(|| {
         runtime::watch_for_forks();
         let counters = Counters::publish();
+        counters.note_start();
         recorder::start(counters);
         counters
     })

@@ -1,6 +1,7 @@
 //! What one process has done so far, over all of its devices.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use crate::Size;
 
@@ -56,24 +57,68 @@ counters! {
     hidden_pointer_launches,
     /// The part of `bytes_in` and `bytes_out` that stayed on the GPU, packed.
     bytes_saved_shelved,
+    /// Time that the job has lost to paging.
+    lost_nanoseconds,
+    /// When it first used CUDA, in nanoseconds since 1970.
+    run_began_at,
+    /// When paging first began, or zero.
+    paging_began_at,
+}
+
+fn now() -> u64 {
+    (SystemTime::UNIX_EPOCH.elapsed()).map_or(0, |it| it.as_nanos() as u64)
+}
+
+fn seconds(nanoseconds: &AtomicU64) -> f64 {
+    nanoseconds.load(Relaxed) as f64 / 1e9
+}
+
+/// Zero for what has not begun.
+fn seconds_since(moment: &AtomicU64) -> f64 {
+    match moment.load(Relaxed) {
+        0 => 0.0,
+        then => now().saturating_sub(then) as f64 / 1e9,
+    }
 }
 
 impl Counters {
-    /// `stall_nanoseconds`, in seconds.
-    pub fn stall_seconds(&self) -> f64 {
-        self.stall_nanoseconds.load(Relaxed) as f64 / 1e9
+    /// The run begins.
+    pub fn note_start(&self) {
+        self.run_began_at.store(now(), Relaxed);
     }
 
-    /// The contents of a statistics file.
-    pub fn to_json(&self) -> String {
-        let mut json = format!("{{\n  \"format\": {JSON_FORMAT},\n");
-        for (name, counter) in self
-            .fields()
-            .filter(|(name, _)| *name != "stall_nanoseconds")
-        {
-            json += &format!("  \"{name}\": {},\n", counter.load(Relaxed));
+    /// The job is paging, or is about to.
+    pub fn note_paging(&self) {
+        if self.paging_began_at.load(Relaxed) == 0 {
+            self.paging_began_at.store(now(), Relaxed);
         }
-        json + &format!("  \"stall_seconds\": {:?}\n}}\n", self.stall_seconds())
+    }
+
+    /// The contents of a statistics file. It gives times, and the time since moments, in seconds.
+    pub fn to_json(&self) -> String {
+        let mut json = format!("{{\n  \"format\": {JSON_FORMAT}");
+        for (name, counter) in self.fields() {
+            let time = (name
+                .strip_suffix("_nanoseconds")
+                .zip(Some(seconds(counter))))
+            .or_else(|| Some((name.strip_suffix("_began_at")?, seconds_since(counter))));
+            json += &match time {
+                Some((name, seconds)) => format!(",\n  \"{name}_seconds\": {seconds:?}"),
+                None => format!(",\n  \"{name}\": {}", counter.load(Relaxed)),
+            };
+        }
+        json + "\n}\n"
+    }
+
+    /// What paging has cost, for a person. Set-up can be most of a short run, hence the second share.
+    pub fn cost(&self) -> String {
+        let lost = seconds(&self.lost_nanoseconds);
+        let percent = |since| 100.0 * lost / seconds_since(since).max(lost).max(f64::MIN_POSITIVE);
+        format!(
+            "paging cost about {lost:.2} s: {:.0}% of the run, and {:.0}% since it began",
+            percent(&self.run_began_at),
+            percent(&self.paging_began_at),
+        )
     }
 
     /// One line for a person, with no prefix and no line end.
@@ -86,7 +131,7 @@ impl Counters {
             size(&self.peak_host_bytes),
             size(&self.bytes_out),
             size(&self.bytes_in),
-            self.stall_seconds(),
+            seconds(&self.stall_nanoseconds),
         )
     }
 }
@@ -94,6 +139,43 @@ impl Counters {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_key_of_format_1_is_still_there() {
+        let json: serde_json::Value = serde_json::from_str(&Counters::default().to_json()).unwrap();
+        let whole_numbers = "launches allocated_bytes peak_allocated_bytes budget_bytes device_bytes \
+            peak_device_bytes host_bytes peak_host_bytes bytes_in bytes_out bytes_saved_compressed \
+            bytes_saved_unchanged in_place_launches hidden_pointer_launches";
+        for key in whole_numbers.split(' ') {
+            assert_eq!(json[key].as_u64(), Some(0), "{key}");
+        }
+        assert!(json["format"] == 1 && json["stall_seconds"].is_f64());
+    }
+
+    #[test]
+    fn the_cost_is_a_share_of_the_run_and_of_its_paged_part() {
+        const HOUR: u64 = 3_600_000_000_000;
+        let counters = Counters::default();
+        assert!(
+            counters
+                .cost()
+                .ends_with("0% of the run, and 0% since it began")
+        );
+        counters.run_began_at.store(now() - 40 * HOUR, Relaxed);
+        counters.paging_began_at.store(now() - 20 * HOUR, Relaxed);
+        counters.lost_nanoseconds.store(10 * HOUR, Relaxed);
+        counters.note_paging();
+        assert_eq!(
+            counters.cost(),
+            "paging cost about 36000.00 s: 25% of the run, and 50% since it began"
+        );
+        let json: serde_json::Value = serde_json::from_str(&counters.to_json()).unwrap();
+        let hours = |key| (json[key].as_f64().unwrap() / 3600.0).round();
+        assert_eq!(
+            ["lost_seconds", "paging_seconds", "run_seconds"].map(hours),
+            [10.0, 20.0, 40.0]
+        );
+    }
 
     #[test]
     fn json_and_summary_show_the_counts() {

@@ -13,7 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Counters;
 
-/// The number rises with each change to the layout: [`Counters`], then the owner's process id.
+/// The layout is [`Counters`], then the owner's process id. The number rises with each change to it,
+/// other than a counter added at the end.
 const NAME: &std::ffi::CStr = c"ulms-counters-1";
 const COUNTERS_BYTES: usize = size_of::<Counters>();
 
@@ -71,9 +72,10 @@ fn map_shared() -> Option<&'static Counters> {
 
 /// A forked child inherits the file; the owner's id keeps it from being listed as a job.
 fn read_owned(file: &File, owner: u32) -> Option<Counters> {
-    let mut bytes = [0; COUNTERS_BYTES + size_of::<u32>()];
-    file.read_exact_at(&mut bytes, 0).ok()?;
-    let (words, recorded_owner) = bytes.as_chunks();
+    // Another version may have fewer counters, or more.
+    let mut bytes = [0; 4096];
+    let length = file.read_at(&mut bytes, 0).ok()?;
+    let (words, recorded_owner) = bytes[..length].as_chunks();
     let counters = Counters::default();
     for ((_, counter), word) in counters.fields().zip(words) {
         // Relaxed: no other thread has seen this copy yet.
@@ -100,6 +102,17 @@ fn own_view_of(pid: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_job_with_the_fifteen_counters_of_format_1_is_read_whole() {
+        let words = (1..=15_u64).flat_map(u64::to_ne_bytes);
+        let mut file = tempfile::tempfile().unwrap();
+        (file.write_all(&Vec::from_iter(words.chain(77_u32.to_ne_bytes())))).unwrap();
+        let seen = read_owned(&file, 77).unwrap();
+        assert_eq!(seen.hidden_pointer_launches.into_inner(), 15);
+        assert_eq!(seen.lost_nanoseconds.into_inner(), 0);
+        assert!(read_owned(&file, 78).is_none());
+    }
 
     #[test]
     fn published_counters_are_found_by_process_id() {
