@@ -67,8 +67,8 @@ fn a_second_copy_of_the_library_stays_idle() {
             .env("ULMS_LOG_LEVEL", "warn")
             .succeed();
         assert!(run.stat("bytes_out") > 0, "{run}");
-        // That paging began, and the summary.
-        assert_eq!(run.stderr.lines().count(), 2, "{run}");
+        // That paging began, and the summary's two lines.
+        assert_eq!(run.stderr.lines().count(), 3, "{run}");
     });
 }
 

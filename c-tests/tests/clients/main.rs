@@ -5,6 +5,7 @@ mod extras;
 mod faults;
 mod harness;
 mod limits;
+mod losses;
 mod packing;
 mod process;
 mod segments;

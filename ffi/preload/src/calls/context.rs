@@ -67,6 +67,7 @@ fn end(
     has_ended: impl FnOnce() -> bool,
 ) -> Result {
     recorder::wait_for_times();
+    crate::losses::before_end_of(context);
     if paged::around_end_of(context, || call().map(|()| has_ended()))? {
         paged::ipc::forget_context(context);
         captures::forget_context(context);

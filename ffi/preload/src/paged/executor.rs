@@ -73,6 +73,7 @@ impl Executor {
                 .is_none_or(|at| at.elapsed() > POLL_BETWEEN_COMMANDS)
         {
             self.poll_fences();
+            crate::losses::note_look(device.ordinal, !self.fences.is_empty(), self.polled_at);
             self.poll_moves();
             self.polled_at = Some(Instant::now());
         }
@@ -220,6 +221,7 @@ impl Executor {
                 // SAFETY: the move owns its memory until the kernel has ended or been withdrawn,
                 // and in the second case the engine sets the staging frame aside.
                 Ok(buffer) if unsafe { buffer.launch(&run) }.is_ok() => {
+                    crate::losses::note_packing(device.ordinal, &run);
                     self.kernels.push((run, buffer, Instant::now()))
                 }
                 // The kernel may have run even so, and its mailbox knows.

@@ -95,6 +95,7 @@ impl<'a> Request<'a> {
             .flat_map(|it| pages_of(&it.range, device.page_bytes));
         if kind != OTHER && pages.any(is_on_host) {
             counters().in_place_launches.fetch_add(1, Relaxed);
+            crate::losses::note_in_place(touches, device.page_bytes, is_on_host);
         }
         Ok(Some(ticket))
     }

@@ -18,6 +18,7 @@ use super::writes::{add_table, find_writes, guess_writes, note_transfer};
 use super::{clues, mode, start, waiting};
 use crate::driver::{RelaxedCapture, Result, Stream};
 use crate::gate::GATE;
+use crate::losses::{self, Hold, Purpose};
 use crate::runtime;
 use crate::statistics::counters;
 use crate::work::{Transfer, Work};
@@ -111,7 +112,7 @@ fn run_in(queue: Queue<'_>, work: &Work, call: &dyn Fn() -> CUresult) -> Result 
         },
         queue,
     )?;
-    let status = call();
+    let status = losses::charge(work, reach.is_unbounded, is_watched, queue.stream, call);
     // First, so that a thread which reads these blocks either waits for the work or keeps its record.
     drop(flight);
     status.check()?;
@@ -213,6 +214,7 @@ fn settle_reach(work: &Work, context: &Known, reach: &mut Reach) {
 
 fn read_when_finished(tables: &[Operand], reach: &Reach) -> Result {
     let _relaxed = RelaxedCapture::begin();
+    let _hold = Hold::begin(Purpose::Searching);
     let stamps = Stamps::of(tables);
     let _claims = Claims::take(&Request::of(tables))?;
     waiting::drain()?;
@@ -226,6 +228,7 @@ fn read_when_finished(tables: &[Operand], reach: &Reach) -> Result {
 /// Waits for the launch just made, and learns whether its kernel writes addresses.
 fn watch(queue: Queue<'_>, reach: &Reach, habits: &Mutex<Habits>, claims: Claims) {
     let _relaxed = RelaxedCapture::begin();
+    let _hold = Hold::begin(Purpose::Preparing);
     guess_writes(reach, &runtime::lock(habits));
     let stamps = Stamps::of(&reach.operands);
     match waiting::drain().and_then(|()| find_writes(reach, &stamps)) {

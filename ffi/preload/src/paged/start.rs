@@ -45,6 +45,7 @@ pub fn finish() -> bool {
 
 #[cold]
 fn try_to_finish() -> bool {
+    let _hold = crate::losses::Hold::begin(crate::losses::Purpose::Preparing);
     let _relaxed = RelaxedCapture::begin();
     let Some(deadline) = mode::transitions().start.as_mut().map(deadline_of) else {
         return true;

@@ -78,6 +78,7 @@ pub fn stock_up(Gpu { device, .. }: &Gpu, space: &mut Space) -> Result {
     if let Some((least, wanted)) = shortage(device, Tier::Host, slots)
         && least <= host_room()
     {
+        let _hold = crate::losses::Hold::begin(crate::losses::Purpose::Preparing);
         add(Tier::Host, wanted.min(host_room()));
     }
     let has_enough = device.lock().engine.has_enough_stock();

@@ -16,6 +16,7 @@ use super::gpu::{self, Gpu};
 use super::lanes::{self, Lane};
 use super::patience::{PATIENCE, POLL};
 use crate::driver::Result;
+use crate::losses::{Hold, Purpose};
 use crate::statistics::counters;
 
 /// How often a waiter looks at its progress, which may mean looking at many pages.
@@ -50,11 +51,12 @@ struct Waiter {
     /// The work from before the wait. What other threads queue meanwhile is no progress.
     backlog: Backlog,
     began: Instant,
+    _hold: Hold,
 }
 
 impl Waiter {
     fn new(gpu: &'static Gpu) -> Self {
-        let began = Instant::now();
+        let (began, _hold) = (Instant::now(), Hold::begin(Purpose::Waiting));
         gpu.device.waiters.fetch_add(1, Relaxed);
         let backlog = close_lanes(|lane| lane.device == gpu.device.ordinal);
         gpu.device.wake();
@@ -62,6 +64,7 @@ impl Waiter {
             gpu,
             backlog,
             began,
+            _hold,
         }
     }
 
