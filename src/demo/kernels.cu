@@ -1,5 +1,6 @@
-// The demo's kernels. c-tests/clients/regenerate-ptx.py compiles them to kernels.ptx, and the
-// simulated driver has a native twin of each.
+// The demo's kernels. The simulated driver has a native twin of each. A driver compiles PTX only for
+// its own architecture or a later one, so this is built for the oldest that CUDA 12 supports:
+// c-tests/clients/regenerate-ptx.py src/demo/kernels.cu 50
 
 typedef unsigned u32;
 typedef unsigned long long u64;

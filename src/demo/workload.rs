@@ -10,6 +10,7 @@ use cudarc::nvrtc::Ptx;
 use crate::gpu;
 
 pub const BUFFERS: usize = 48;
+const PTX: &str = include_str!("kernels.ptx");
 const STEPS: usize = 3;
 /// The check recomputes this many words of every buffer at a time, which fits the CPU's cache.
 const STRIP_WORDS: usize = 1024;
@@ -27,7 +28,7 @@ pub fn run(buffer_bytes: u64) -> Result<()> {
     let context = CudaContext::new(0)?;
     writeln!(stdout(), "Device: {}", context.name()?)?;
     let stream = context.default_stream();
-    let module = context.load_module(Ptx::from_src(include_str!("kernels.ptx")))?;
+    let module = context.load_module(Ptx::from_src(PTX))?;
     let (fill, mix) = (
         module.load_function("ulms_demo_fill")?,
         module.load_function("ulms_demo_mix")?,
@@ -108,4 +109,17 @@ fn expected_strips(first: usize) -> Vec<[u32; STRIP_WORDS]> {
         }
     }
     strips
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernels_load_on_every_gpu_and_driver_that_doctor_accepts() {
+        let directive = |name| PTX.lines().find_map(|line| line.strip_prefix(name));
+        assert_eq!(directive(".target "), Some("sm_50"));
+        // That of CUDA 12.4.
+        assert_eq!(directive(".version "), Some("8.4"));
+    }
 }
