@@ -325,9 +325,7 @@ impl Recorder {
             Work::Launch(launch) => {
                 sampler.begin(launch.words.iter().map(|it| it.address), allocated_bytes)
             }
-            Work::Graph(graph) => {
-                sampler.begin(graph.nodes.addresses.iter().copied(), allocated_bytes)
-            }
+            Work::Graph(graph) => sampler.begin(graph.nodes.all_addresses(), allocated_bytes),
             Work::Transfers(_) | Work::Unbounded => Vec::new(),
         }
     }
