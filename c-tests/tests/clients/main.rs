@@ -7,6 +7,7 @@ mod harness;
 mod limits;
 mod losses;
 mod packing;
+mod parts;
 mod process;
 mod segments;
 mod topics;

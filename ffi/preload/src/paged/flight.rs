@@ -31,7 +31,9 @@ use crate::work::OTHER;
 pub struct Request<'a> {
     pub kind: u64,
     pub operands: &'a [Operand],
-    pub access: Access,
+    /// More operands, which need only be mapped.
+    pub rest: &'a [Operand],
+    pub is_unbounded: bool,
     /// A kernel counts as touching all that its device has access to, so that no data dies under it.
     pub runs_on: Option<CUdevice>,
 }
@@ -42,44 +44,46 @@ impl<'a> Request<'a> {
         Self {
             kind: OTHER,
             operands,
-            access: Access::Listed,
+            rest: &[],
+            is_unbounded: false,
             runs_on: None,
         }
     }
 
     /// `None` if the GPU's engine need not hear of it.
     #[inline]
-    fn touches_on(&self, Gpu { device, .. }: &Gpu) -> Option<Touches> {
+    fn touches_on(&self, Gpu { device, .. }: &Gpu) -> Option<(Touches, Access)> {
         let mut touches = Touches::default();
-        for Operand { range, memory, .. } in self.operands {
-            if let MemoryKind::Paged {
-                is_dropped: dropped,
-            } = *memory
-                && ordinal_at(range.start) == Some(device.ordinal)
-            {
-                let mut add = |range| touches.push(Touch { range, dropped });
-                match TRACKER.has_had_reservations() {
-                    true => blocks::for_each_allocated(range, add),
-                    false => add(range.clone()),
-                }
-            }
-        }
+        add_touches(self.operands, device.ordinal, &mut touches);
+        let wanted = touches.len();
+        add_touches(self.rest, device.ordinal, &mut touches);
+        let access = match self.is_unbounded {
+            true => Access::Unbounded,
+            false if touches.len() > wanted => Access::Partial(wanted),
+            false => Access::Listed,
+        };
         let is_touched = !touches.is_empty()
-            || self.access == Access::Unbounded
+            || self.is_unbounded
             || self.runs_on.is_some_and(|it| device.is_open_to(it));
-        is_touched.then_some(touches)
+        is_touched.then_some((touches, access))
     }
 
     /// Asks the engine, and waits until the pages are in place. `None` if the job fits.
     #[cold]
-    fn wait_on(&self, gpu: &'static Gpu, touches: &[Touch]) -> Result<Option<Ticket>> {
-        let (Self { kind, access, .. }, device) = (*self, &gpu.device);
-        let mut control = device.lock();
-        let Some(ticket) = control.engine.submit(Operation {
+    fn wait_on(
+        &self,
+        gpu: &'static Gpu,
+        touches: &[Touch],
+        access: Access,
+    ) -> Result<Option<Ticket>> {
+        let (kind, device) = (self.kind, &gpu.device);
+        let operation = Operation {
             kind,
             touches,
             access,
-        }) else {
+        };
+        let mut control = device.lock();
+        let Some(ticket) = control.engine.submit(operation) else {
             return Ok(None);
         };
         if control.engine.is_waiting(ticket) {
@@ -90,6 +94,7 @@ impl<'a> Request<'a> {
         }
         let is_on_host =
             |page| (control.engine.location(page)).is_some_and(|it| it.extent.tier == Tier::Host);
+        let touches = operation.wanted();
         let mut pages = touches
             .iter()
             .flat_map(|it| pages_of(&it.range, device.page_bytes));
@@ -98,6 +103,23 @@ impl<'a> Request<'a> {
             crate::losses::note_in_place(touches, device.page_bytes, is_on_host);
         }
         Ok(Some(ticket))
+    }
+}
+
+#[inline]
+fn add_touches(operands: &[Operand], ordinal: CUdevice, touches: &mut Touches) {
+    for Operand { range, memory, .. } in operands {
+        if let MemoryKind::Paged {
+            is_dropped: dropped,
+        } = *memory
+            && ordinal_at(range.start) == Some(ordinal)
+        {
+            let mut add = |range| touches.push(Touch { range, dropped });
+            match TRACKER.has_had_reservations() {
+                true => blocks::for_each_allocated(range, add),
+                false => add(range.clone()),
+            }
+        }
     }
 }
 
@@ -122,15 +144,15 @@ impl Flight {
     pub fn start(request: &Request<'_>, queue: Queue<'_>) -> Result<Self> {
         let mut flight = Self::default();
         for gpu in gpu::all() {
-            let Some(touches) = request.touches_on(gpu) else {
+            let Some((touches, access)) = request.touches_on(gpu) else {
                 continue;
             };
-            let is_listed = request.access == Access::Listed;
+            let is_listed = access == Access::Listed;
             if is_listed && gpu.device.latches.take(&touches, &enter()) {
                 let position = flight.join(gpu, queue, &touches, false);
                 gpu.device
                     .send(|| Message::Started(request.kind, touches, position));
-            } else if let Some(ticket) = request.wait_on(gpu, &touches)? {
+            } else if let Some(ticket) = request.wait_on(gpu, &touches, access)? {
                 let position = flight.join(gpu, queue, &touches, !is_listed);
                 gpu.device.send(|| Message::Queued(ticket, position));
             }
@@ -183,8 +205,12 @@ impl Claims {
     pub fn take(request: &Request<'_>) -> Result<Self> {
         let mut claims = Self::default();
         for gpu in gpu::all() {
-            if let Some(touches) = request.touches_on(gpu) {
-                (claims.0).extend(request.wait_on(gpu, &touches)?.map(|ticket| (gpu, ticket)));
+            if let Some((touches, access)) = request.touches_on(gpu) {
+                (claims.0).extend(
+                    request
+                        .wait_on(gpu, &touches, access)?
+                        .map(|ticket| (gpu, ticket)),
+                );
             }
         }
         Ok(claims)

@@ -30,6 +30,7 @@ mod mode;
 mod operands;
 mod operation;
 mod packing;
+pub mod parts;
 mod patience;
 mod pools;
 mod probe;

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::gate::Pass;
-use ulms_core::paging::Access;
 use ulms_core::tables::{Habits, Targets};
 
 use super::contexts::{self, Known};
@@ -15,7 +14,7 @@ use super::operands::{FIRST_ARGUMENT, MemoryKind, Operand, Reach};
 use super::reach::find_reach;
 use super::reading::{Stamps, read_tables};
 use super::writes::{add_table, find_writes, guess_writes, note_transfer};
-use super::{clues, mode, start, waiting};
+use super::{clues, mode, parts, start, waiting};
 use crate::driver::{RelaxedCapture, Result, Stream};
 use crate::gate::GATE;
 use crate::losses::{self, Hold, Purpose};
@@ -91,18 +90,20 @@ fn run_in(queue: Queue<'_>, work: &Work, call: &dyn Fn() -> CUresult) -> Result 
         None => Care::None,
     };
     let hinted = reach.with_activated_blocks(work);
-    let request = Request {
-        kind: work.kind(),
-        operands: hinted.as_deref().unwrap_or(&reach.operands),
-        access: if reach.is_unbounded {
-            Access::Unbounded
-        } else {
-            Access::Listed
-        },
-        runs_on: (!queue.kernels.is_empty()).then_some(queue.context.device),
-    };
+    let operands = hinted.as_deref().unwrap_or(&reach.operands);
     // An unbounded kernel is not waited for: like NCCL's, it often waits for the next launch itself.
     let is_watched = care == Care::Watch && !reach.is_unbounded;
+    let narrowed = match work {
+        Work::Launch(launch) => parts::narrow(launch, operands),
+        _ => None,
+    };
+    let request = Request {
+        kind: work.kind(),
+        operands: narrowed.as_ref().map_or(operands, |it| &it.wanted),
+        rest: narrowed.as_ref().map_or(&[], |it| &it.rest),
+        is_unbounded: reach.is_unbounded,
+        runs_on: (!queue.kernels.is_empty()).then_some(queue.context.device),
+    };
     let claims = is_watched.then(|| Claims::take(&request)).transpose()?;
     let flight = Flight::start(
         &if is_watched {
@@ -112,7 +113,12 @@ fn run_in(queue: Queue<'_>, work: &Work, call: &dyn Fn() -> CUresult) -> Result 
         },
         queue,
     )?;
-    let status = losses::charge(work, reach.is_unbounded, is_watched, queue.stream, call);
+    let timed = || {
+        narrowed
+            .as_ref()
+            .map_or_else(call, |it| it.time(queue, call))
+    };
+    let status = losses::charge(work, reach.is_unbounded, is_watched, queue.stream, &timed);
     // First, so that a thread which reads these blocks either waits for the work or keeps its record.
     drop(flight);
     status.check()?;
