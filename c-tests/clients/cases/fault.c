@@ -119,6 +119,24 @@ CASE(fault, captures, "special bare") {
     close_sites();
 }
 
+/* Each node has a block of its own, and so is a segment. */
+static void record_three_mixes(Operands it) {
+    CUdeviceptr sources[] = {it.target, it.first, it.second};
+    for (int i = 0; i < 3; i++) record_mix((Operands){it.target, sources[i], it.target, it.count});
+}
+
+CASE(fault, segments, "special bare") {
+    CUgraph graph = NULL;
+    open_site(0);
+    Tensor target = try_filled(), first = try_filled(), second = try_filled();
+    TRY(capture(record_three_mixes, operands(target, first, second), &graph))
+    replay(instantiate(graph), target, target, target);
+    expect_mix(target, first, target);
+    expect_mix(target, second, target);
+    try_verify(target);
+    close_sites();
+}
+
 CASE(fault, graph_updates, "special bare") {
     CUgraph graph = NULL;
     CUgraphNode node;

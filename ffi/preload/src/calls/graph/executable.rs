@@ -25,6 +25,8 @@ pub struct Executable {
     is_stale: bool,
     /// Or why it can only be launched whole.
     pub cutting: std::result::Result<Cutting, &'static str>,
+    /// The error that stopped a launch half way. A second try would repeat the first half.
+    pub failure: Option<CUresult>,
     /// Set if a kernel can launch it, with no call that we see.
     _doubt: Option<Doubt>,
 }
@@ -55,6 +57,7 @@ impl Executable {
             whole: old.map(|it| it.whole.clone()).unwrap_or_default(),
             is_stale: true,
             cutting: Err(REFUSED),
+            failure: old.and_then(|it| it.failure),
             _doubt: can_be_launched_by_kernels(handle)
                 .then(|| Doubt::new("a kernel can launch a graph")),
         };

@@ -59,7 +59,8 @@ impl Replay<'_> {
         last: &mut Option<LastLaunch>,
         call: &dyn Fn() -> CUresult,
     ) -> Result {
-        let whole = executable.whole();
+        executable.failure.map_or(Ok(()), Err)?;
+        let (whole, mut has_begun) = (executable.whole(), false);
         if captures::include(self.stream)? {
             return call().check();
         }
@@ -69,9 +70,17 @@ impl Replay<'_> {
         }
         let is_to_be_cut = executable.cutting.is_ok() && self.is_worth_cutting(&whole);
         let outcome = match is_to_be_cut.then(|| executable.cut()).flatten() {
-            Some(cutting) => self.in_segments(cutting, &whole),
+            Some(cutting) => self.in_segments(cutting, &whole, &mut has_begun),
             None => self.submit(&whole, call),
         };
+        if let Some(error) = outcome.err().filter(|_| has_begun) {
+            executable.failure = Some(error);
+            log!(
+                Error,
+                "CUDA error {} stopped a graph half way, so its later launches fail too",
+                error.0
+            );
+        }
         match executable.cutting {
             Ok(_) => {
                 let wait = |_: &CUresult| _ = self.stream.synchronize();
@@ -94,7 +103,7 @@ impl Replay<'_> {
         dispatch::submit_with(self.pass, self.stream, call, || Work::Graph(graph.clone()))
     }
 
-    fn in_segments(&self, cutting: &Cutting, whole: &Arc<Graph>) -> Result {
+    fn in_segments(&self, cutting: &Cutting, whole: &Arc<Graph>, has_begun: &mut bool) -> Result {
         HAS_CUT_ANY.store(true, Relaxed);
         let status = |outcome: Result| outcome.err().unwrap_or(CUDA_SUCCESS);
         let launch = |segment: &Segment| segment.launch(self.stream);
@@ -107,6 +116,7 @@ impl Replay<'_> {
                 replays::report_born(tensor);
             }
             insist(|| self.submit(&segment.graph, &|| status(launch(segment))))?;
+            *has_begun = true;
             for range in segment.spent.iter().filter(|_| cutting.repeats_capture) {
                 let (address, bytes) = (range.start, range.end - range.start);
                 recorder::write(Record::Tensor { address, bytes });
