@@ -54,11 +54,11 @@ fn the_hosts_own_time_leaves_out_its_waits() {
 
 #[test]
 fn the_link_is_timed_once_and_its_time_is_nobodys() {
-    // Each of its 32 copies then takes a twentieth of a second, which is 167 MB/s.
-    let slow = traced("stream/working_and_waiting").driver("COPY_US", "50000");
+    // Each of its 96 copies then takes a fiftieth of a second, which is 419 MB/s.
+    let slow = traced("stream/working_and_waiting").driver("COPY_US", "20000");
     let run = slow.succeed();
     assert!(
-        matches!(links(&run)[..], [[1..=167, 1..=167, 1..=167]]),
+        matches!(links(&run)[..], [[1..=419, 1..=419, 1..=419]]),
         "{:?}",
         links(&run)
     );
@@ -67,7 +67,7 @@ fn the_link_is_timed_once_and_its_time_is_nobodys() {
         _ => None,
     });
     assert!(
-        first_times[..2].iter().all(|&it| it < 1600),
+        first_times[..2].iter().all(|&it| it < 1200),
         "{first_times:?}"
     );
 }

@@ -1,5 +1,6 @@
 //! What a recording needs of the paged engine: the link's speeds, and where a sample can be taken.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
@@ -18,9 +19,8 @@ pub const PROBE: Probe = Probe {
 /// The size of each copy. It takes 160 µs on PCIe 5, beside which starting it costs little.
 const COPY_BYTES: u64 = BUFFER_BYTES / 2;
 const COPIES: u64 = 8;
-/// The best round counts, since a link that was idle takes a while to reach its speed.
-const MOST_ROUNDS: usize = 3;
-/// A slow link needs no more rounds after this time.
+/// The best round counts, since the host may be interrupted. A slow link gets only the least.
+const ROUNDS: RangeInclusive<usize> = 2..=4;
 const ENOUGH: Duration = Duration::from_millis(8);
 /// Copies that take longer are stuck behind something, and their time would mean nothing.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -69,13 +69,17 @@ unsafe fn link_speeds(context: Context, host: u64) -> Result<[u64; 3]> {
 
 fn time_each_way(context: Context, [inward, outward]: [(u64, u64); 2]) -> Result<[u64; 3]> {
     let ways = [Way::new(context, inward)?, Way::new(context, outward)?];
+    // A link that was idle takes a while to reach its speed.
+    speed(&ways)?;
     Ok([speed(&ways[..1])?, speed(&ways[1..])?, speed(&ways)?])
 }
 
 /// `CUDA_ERROR_NOT_READY` if copies may still be under way.
 fn speed(ways: &[Way]) -> Result<u64> {
     let (first, mut shortest) = (Instant::now(), PATIENCE);
-    for _ in (0..MOST_ROUNDS).take_while(|round| *round == 0 || first.elapsed() < ENOUGH) {
+    for _ in
+        (0..*ROUNDS.end()).take_while(|round| round < ROUNDS.start() || first.elapsed() < ENOUGH)
+    {
         let began = Instant::now();
         let queued = (0..COPIES).try_for_each(|_| ways.iter().try_for_each(Way::copy));
         let waited = ways.iter().try_for_each(|way| way.wait(began + PATIENCE));
