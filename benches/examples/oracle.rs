@@ -59,11 +59,11 @@ fn load(path: &str) -> Result<Job, Box<dyn Error>> {
     let (mut job, mut next, mut scratch) = (Job::default(), Operation::default(), Vec::new());
     let (mut allocations, mut blocks, mut live) = (BTreeMap::new(), BTreeMap::new(), 0);
     let mut users: HashMap<u64, u32> = HashMap::new();
-    let mut survey = steps::Survey::default();
+    let mut search = steps::Search::default();
     for line in text.lines().skip(1) {
-        _ = Record::parse(line, &mut scratch)?.map(|record| survey.note(record));
+        _ = Record::parse(line, &mut scratch)?.map(|record| search.note(record));
     }
-    let mut marker = survey.finish();
+    let mut marker = search.finish().filter(|_| !text.contains("\nstep"));
     job.steps.extend(marker.is_some().then_some(0));
     for line in text.lines().skip(1) {
         let Some(mut record) = Record::parse(line, &mut scratch)? else {
