@@ -247,7 +247,7 @@ impl Call {
             match work {
                 Work::RecordEvent(event) => self.record_event(event, stream)?,
                 Work::WaitEvent(event) => self.wait_event(stream, event)?,
-                work => _ = self.enqueue(stream, work),
+                work => self.enqueue(stream, work),
             }
         }
         self.executables.find_mut(executable)?.launched = self.stream_work(stream);
