@@ -36,7 +36,7 @@ Examples:
   ulms run --trace rank-%p.trace -- torchrun --nproc-per-node 8 train.py"
 )]
 pub struct Arguments {
-    /// Memory to use on each GPU, or a share of the card [default: what is free, less a reserve]
+    /// The most memory to use on each GPU, or a share of the card [default: what is free]
     #[arg(long, value_name = "SIZE|N%", allow_hyphen_values = true)]
     gpu_memory: Option<Amount>,
     /// Host memory to page to, for all local ranks together [default: 80% of what is available]

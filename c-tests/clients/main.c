@@ -6,12 +6,12 @@
 static struct Case {
     const char *name, *traits;
     void (*run)(void);
-} cases[256];
+} cases[512];
 static int case_count;
 static const char *program, *running = "client";
 
 void add_case(const char *name, const char *traits, void (*run)(void)) {
-    REQUIRE(case_count < 256);
+    REQUIRE(case_count < 512);
     cases[case_count++] = (struct Case){name, traits, run};
 }
 

@@ -290,3 +290,18 @@ fn paging_ends_once_everything_has_fitted_for_a_while() {
     assert_eq!(story.engine.stock_bytes(Tier::Host), 0);
     assert_eq!(story.engine.submit(operation(&touch(0..1))), None);
 }
+
+#[test]
+fn frames_that_the_card_has_no_room_for_go_only_as_slots_come() {
+    let mut story = Story::fitting(8, Packing::Never);
+    story.allocate(0..8);
+    story.tell([Event::Limited(4 * PAGE)]);
+    assert!(story.engine.has_enough_stock() && !story.engine.is_outgrown());
+    assert_eq!(story.settle(), []);
+    story.allocate(0..0);
+    story.tell([Event::EarlierWorkFinished]);
+    story.settle();
+    assert_eq!(story.engine.stock_bytes(Tier::Card), 4 * PAGE);
+    story.tell([Event::Limited(20 * PAGE)]);
+    assert_eq!(story.engine.shortage(Tier::Card), 4 * PAGE);
+}

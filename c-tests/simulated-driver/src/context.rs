@@ -14,6 +14,18 @@ pub struct Context {
     /// How often a primary context is retained; `None` for any other.
     retained: Option<u32>,
     active: bool,
+    has_stacks: bool,
+}
+
+impl Context {
+    fn inactive(device: usize, retained: Option<u32>) -> Self {
+        Self {
+            device,
+            retained,
+            active: false,
+            has_stacks: false,
+        }
+    }
 }
 
 impl Driver {
@@ -67,12 +79,30 @@ impl Driver {
 
     pub fn create_context(&mut self, ordinal: CUdevice) -> Outcome<CUcontext> {
         let device = self.device(ordinal)?;
-        let context = self.contexts.add(Context {
-            device,
-            retained: None,
-            active: true,
-        });
+        let context = self.contexts.add(Context::inactive(device, None));
+        self.activate(context)?;
         self.push_context(context).map(|()| context)
+    }
+
+    fn activate(&mut self, context: CUcontext) -> Outcome {
+        let found = self.contexts.find_mut(context)?;
+        if !found.active {
+            let device = found.device;
+            (self.memory)
+                .take_for_driver(Owner { context, device }, self.settings.context_memory)?;
+            (found.active, found.has_stacks) = (true, false);
+        }
+        Ok(())
+    }
+
+    /// The real driver does so at the first launch of a kernel with a large stack.
+    pub fn grow_stacks(&mut self, owner: Owner) -> Outcome {
+        let found = self.contexts.find_mut(owner.context)?;
+        if !found.has_stacks {
+            (self.memory).take_for_driver(owner, self.settings.stack_memory)?;
+            found.has_stacks = true;
+        }
+        Ok(())
     }
 
     /// The handle outlives a reset, as on the real driver.
@@ -81,19 +111,16 @@ impl Driver {
         let found = self
             .contexts
             .handle_where(|it| it.device == device && it.retained.is_some());
-        let unused = Context {
-            device,
-            retained: Some(0),
-            active: false,
-        };
+        let unused = Context::inactive(device, Some(0));
         let handle = found.unwrap_or_else(|| self.contexts.add(unused));
         Ok((handle, self.contexts.find_mut(handle)?))
     }
 
     pub fn retain_primary(&mut self, ordinal: CUdevice) -> Outcome<CUcontext> {
-        let (handle, context) = self.primary(ordinal)?;
+        let handle = self.primary(ordinal)?.0;
+        self.activate(handle)?;
+        let context = self.contexts.find_mut(handle)?;
         context.retained = context.retained.map(|count| count + 1);
-        context.active = true;
         Ok(handle)
     }
 

@@ -1,5 +1,7 @@
 //! What the devices say about themselves.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use cuda_sys_shim::cuda::*;
 
 use crate::driver::Driver;
@@ -13,6 +15,15 @@ impl Driver {
         device
             .filter(|&device| device < self.settings.devices)
             .ok_or(CUDA_ERROR_INVALID_DEVICE)
+    }
+
+    /// Equal in two processes only if they share the card.
+    pub fn uuid(&self, ordinal: CUdevice) -> Outcome<CUuuid> {
+        let mut hasher = DefaultHasher::new();
+        (self.settings.cards.as_ref().ok_or(std::process::id())).hash(&mut hasher);
+        let uuid = u128::from(hasher.finish()) << 64 | self.device(ordinal)? as u128;
+        let bytes = uuid.to_be_bytes().map(|byte| byte as _);
+        Ok(CUuuid { bytes })
     }
 
     pub fn can_access_peer(&self, device: CUdevice, peer: CUdevice) -> Outcome<bool> {

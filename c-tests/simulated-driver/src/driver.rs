@@ -108,7 +108,7 @@ impl Driver {
         Ok(Self {
             phase: Phase::Loaded,
             report: Report::new(&settings)?,
-            memory: Memory::new(&settings),
+            memory: Memory::new(&settings)?,
             settings,
             now: 0,
             sticky_error: None,

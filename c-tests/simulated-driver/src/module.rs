@@ -132,6 +132,7 @@ impl Driver {
         image: &Image,
         library: Option<CUlibrary>,
     ) -> Outcome<CUmodule> {
+        (self.memory).take_for_driver(owner, self.settings.module_memory)?;
         let mut variables = Variables::new();
         for (name, size) in &image.variables {
             variables.insert(

@@ -12,6 +12,12 @@ pub const MAX_DEVICES: usize = 8;
 pub struct Settings {
     pub device_memory: u64,
     pub host_memory: u64,
+    /// What the driver takes of a device for each context and module, and for a context's stacks.
+    pub context_memory: u64,
+    pub module_memory: u64,
+    pub stack_memory: u64,
+    /// A folder that stands for the devices of all the processes that name it.
+    pub cards: Option<PathBuf>,
     pub devices: usize,
     pub version: i32,
     pub kernel_delay: Duration,
@@ -82,6 +88,10 @@ impl Settings {
         Ok(Self {
             device_memory: size("MEMORY", 1 << 30)?,
             host_memory: size("HOST_MEMORY", 8 << 30)?,
+            context_memory: size("CONTEXT_MEMORY", 0)?,
+            module_memory: size("MODULE_MEMORY", 0)?,
+            stack_memory: size("STACK_MEMORY", 0)?,
+            cards: variable("CARDS").map(PathBuf::from),
             devices,
             version: one("VERSION")?.unwrap_or(CUDA_VERSION as i32),
             kernel_delay: Duration::from_micros(one("KERNEL_US")?.unwrap_or(0)),

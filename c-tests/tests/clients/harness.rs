@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use ulms_c_tests::{CProgram, Finished, Run, cuda_program, repository};
 
@@ -37,6 +37,18 @@ static BUILT: LazyLock<Built> = LazyLock::new(|| {
 
 pub fn library(name: &str) -> CProgram {
     CProgram::new(format!("clients/libraries/{name}.c")).shared()
+}
+
+/// A library under the name of the one that it stands in for.
+pub fn library_named(source: &str, name: &str) -> PathBuf {
+    static COPYING: Mutex<()> = Mutex::new(());
+    let (built, _copying) = (library(source).build(), COPYING.lock());
+    let named = built.with_extension("named").join(name);
+    let unfinished = named.with_extension(std::process::id().to_string());
+    fs::create_dir_all(named.parent().unwrap()).unwrap();
+    fs::copy(built, &unfinished).unwrap();
+    fs::rename(unfinished, &named).unwrap();
+    named
 }
 
 /// Without ulms. Work takes long enough for the host to run ahead of it.

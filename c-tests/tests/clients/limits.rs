@@ -1,10 +1,9 @@
 //! How much is moved, pinned and promised, and what happens when memory runs out.
 
-use tempfile::TempDir;
 use ulms_c_tests::Run;
 
 use crate::harness::{
-    BUDGET, MIB, assert_tidy, check_all, library, paged, paged_as_library, plain,
+    BUDGET, MIB, assert_tidy, check_all, library_named, paged, paged_as_library, plain,
 };
 
 #[test]
@@ -88,9 +87,7 @@ fn local_ranks_share_the_host_limit() {
 
 #[test]
 fn a_network_buffer_stays_with_the_driver_and_within_the_budget() {
-    let directory = TempDir::new().unwrap();
-    let nccl = directory.path().join("libnccl.so.2");
-    std::fs::copy(library("nccl").build(), &nccl).unwrap();
+    let nccl = library_named("nccl", "libnccl.so.2");
     let run = paged("allocator/network_buffer")
         .env("STAND_IN_NCCL", nccl)
         .succeed();

@@ -1,5 +1,6 @@
 //! The C clients in `c-tests/clients`, on the simulated driver, with and without the preload library.
 
+mod card;
 mod driver;
 mod extras;
 mod faults;

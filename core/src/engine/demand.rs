@@ -11,6 +11,10 @@ pub(super) struct Demand {
     pub budget: u64,
     /// The program's memory that is not paged, which comes out of the budget.
     pub charged: u64,
+    /// The frames that the card has room for.
+    pub allowed: usize,
+    /// The frames in stock that no slots could stand in for, which stay even if they are not allowed.
+    pub irreplaceable: usize,
     pub promised_pages: usize,
     /// For each needed page, the occupied ranges that overlap it; never zero.
     users: BTreeMap<u64, u32>,
@@ -26,6 +30,8 @@ impl Demand {
             page_bytes,
             budget,
             charged: 0,
+            allowed: usize::MAX,
+            irreplaceable: 0,
             promised_pages: 0,
             users: BTreeMap::new(),
             unprovided: BTreeSet::new(),
@@ -41,8 +47,12 @@ impl Demand {
         self.users.len() + self.promised_pages
     }
 
-    pub fn frame_limit(&self) -> usize {
+    pub fn frame_ceiling(&self) -> usize {
         (self.budget.saturating_sub(self.charged) / self.page_bytes) as usize
+    }
+
+    pub fn frame_limit(&self) -> usize {
+        (self.frame_ceiling()).min(self.allowed.max(self.irreplaceable))
     }
 
     pub fn needs(&self, page: u64) -> bool {

@@ -14,7 +14,9 @@ use super::messages::Event;
 use super::packer::Packing;
 use super::traffic::Traffic;
 use crate::epoch::Guard;
-use crate::paging::{Location, Move, Operation, Pager, Ticket, Tier, pages_of, slots_for};
+use crate::paging::{
+    LEAST_SPARE_SLOTS, Location, Move, Operation, Pager, Ticket, Tier, pages_of, slots_for,
+};
 use crate::tuning::TUNING;
 
 /// How much an engine knows of the GPU's work.
@@ -225,6 +227,9 @@ impl Engine {
             Event::Unpromised(bytes) => self.demand.promised_pages -= self.demand.pages_for(bytes),
             Event::Charged(bytes) => self.demand.charged += bytes,
             Event::Refunded(bytes) => self.demand.charged -= bytes,
+            Event::Limited(bytes) => {
+                self.demand.allowed = (bytes / self.demand.page_bytes) as usize
+            }
             Event::Stocked(extent) => {
                 self.traffic.stock.add(extent);
                 self.has_asked_for_slots = false;
@@ -238,6 +243,9 @@ impl Engine {
             Event::PagingEnded => self.end_paging(),
             _ => {}
         }
+        let replaceable = self.count(Tier::Host).saturating_sub(LEAST_SPARE_SLOTS);
+        self.demand.irreplaceable =
+            (self.demand.needed_pages().saturating_sub(replaceable)).min(self.count(Tier::Card));
         if self.has_enough_stock() {
             for page in core::mem::take(&mut self.demand.unprovided) {
                 self.pager.add_page(page, None);
@@ -383,12 +391,13 @@ impl Engine {
         self.count(Tier::Card).min(self.demand.frame_limit())
     }
 
-    /// The least that works, and enough to be fast.
+    /// The least that works, and enough to be fast with no more frames than are allowed.
     pub(super) fn slots_wanted(&self) -> (usize, usize) {
-        let (pages, frames) = (self.demand.needed_pages(), self.usable_frames());
-        match slots_for(pages, frames, self.demand.page_bytes) {
-            (0, 0) => (0, 0),
-            (least, enough) => (least, enough + self.staging_buffers() + self.shelf_wanted),
+        let beside = |frames| slots_for(self.demand.needed_pages(), frames, self.demand.page_bytes);
+        let least = beside(self.usable_frames()).0;
+        match beside(self.usable_frames().min(self.demand.allowed)).1 {
+            0 => (least, 0),
+            enough => (least, enough + self.staging_buffers() + self.shelf_wanted),
         }
     }
 }

@@ -21,6 +21,8 @@ pub enum Event<'a> {
     Charged(u64),
     /// It has given them back.
     Refunded(u64),
+    /// The card has room for this many bytes of frames. Those beyond it go as slots come to stand in.
+    Limited(u64),
     /// An extent of one page is now the engine's to use.
     Stocked(Extent),
     /// It is time to give back the memory that no allocation needs.

@@ -36,6 +36,16 @@ impl Engine {
         self.bytes_of(self.demand.frame_limit())
     }
 
+    /// The most that [`Engine::frame_budget`] can be, whatever room the card has.
+    pub fn frame_ceiling(&self) -> u64 {
+        self.bytes_of(self.demand.frame_ceiling())
+    }
+
+    /// The size of the frames that it would use on an empty card.
+    pub fn wanted_bytes(&self) -> u64 {
+        self.needed_bytes().min(self.frame_ceiling())
+    }
+
     /// What is taken from the budget by memory that is not paged.
     pub fn charged_bytes(&self) -> u64 {
         self.demand.charged
@@ -49,7 +59,7 @@ impl Engine {
 
     /// The host memory without which the program cannot have `bytes` more, whatever the card has.
     pub fn least_host_bytes(&self, bytes: u64) -> u64 {
-        match (self.needed_bytes().saturating_add(bytes)).saturating_sub(self.frame_budget()) {
+        match (self.needed_bytes().saturating_add(bytes)).saturating_sub(self.frame_ceiling()) {
             0 => 0,
             excess => excess.saturating_add(self.bytes_of(LEAST_SPARE_SLOTS)),
         }

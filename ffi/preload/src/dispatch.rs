@@ -1,7 +1,9 @@
 //! The path of every call that queues work: straight to the driver while the job fits, and
 //! otherwise through the engine.
 
-use cuda_sys_shim::cuda::CUresult;
+use std::cell::Cell;
+
+use cuda_sys_shim::cuda::{CUDA_ERROR_OUT_OF_MEMORY, CUresult};
 use ulms_core::gate::Pass;
 
 use crate::driver::{Result, Stream};
@@ -16,7 +18,52 @@ pub fn submit(
     call: impl Fn() -> CUresult,
     describe: impl FnOnce() -> Work,
 ) -> Result {
-    submit_with(&gate::enter(), stream, call, describe)
+    let pass = gate::enter();
+    if !is_observed(&pass)
+        && let status = call()
+        && status != CUDA_ERROR_OUT_OF_MEMORY
+    {
+        return status.check();
+    }
+    submit_with_retries(pass, stream, &call, describe)
+}
+
+#[cold]
+fn submit_with_retries(
+    pass: Pass<'static>,
+    stream: Stream,
+    call: &dyn Fn() -> CUresult,
+    describe: impl FnOnce() -> Work,
+) -> Result {
+    recorder::in_driver(|| {
+        let work = describe();
+        with_retries(pass, call, |pass, call| {
+            submit_work(pass, stream, call, &work).check()
+        })
+    })
+}
+
+/// A launch may load its kernel or grow the stacks. If the driver has no room for that and refuses
+/// `call`, frames make way and there is another `attempt`.
+pub fn with_retries(
+    mut pass: Pass<'static>,
+    call: &dyn Fn() -> CUresult,
+    attempt: impl Fn(&Pass<'_>, &dyn Fn() -> CUresult) -> Result,
+) -> Result {
+    let (is_refused, mut retries) = (Cell::new(false), paged::Retries::default());
+    let noted = || {
+        let status = call();
+        is_refused.set(status == CUDA_ERROR_OUT_OF_MEMORY);
+        status
+    };
+    loop {
+        let outcome = attempt(&pass, &noted);
+        drop(pass);
+        if !is_refused.take() || !retries.make_room() {
+            return outcome;
+        }
+        pass = gate::enter();
+    }
 }
 
 /// Whether anything wants to know what a call names.

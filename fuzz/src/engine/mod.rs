@@ -53,6 +53,8 @@ enum Action {
     Tidy,
     FinishStarting,
     EndPaging,
+    /// The card's room changes, and the host may have no slots to make up for it.
+    Limit(u8, bool),
 }
 
 /// What a launching thread has sent, and the engine has yet to be told.
@@ -187,6 +189,14 @@ impl World {
                 self.tell(Event::Refunded(before));
                 self.tell(Event::Charged(self.charged));
                 self.provide(0..0);
+            }
+            Action::Limit(pages, has_slots) => {
+                let had_enough = self.engine().has_enough_stock();
+                self.tell(Event::Limited(u64::from(pages % 24) * PAGE));
+                assert!(self.engine.has_enough_stock() || !had_enough);
+                if has_slots || !self.is_paging() {
+                    self.provide(0..0);
+                }
             }
             Action::Tidy => self.tell(Event::Tidy),
             Action::FinishStarting => self.finish_starting(),

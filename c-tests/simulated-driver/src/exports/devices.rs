@@ -17,7 +17,7 @@ exports! {
         name.try_for_each(|(index, letter)| give(output.add(index), || Ok(letter)))
     };
     cuDeviceGetUuid_v2 11040 => |c, output, ordinal| {
-        give(output, || Ok(CUuuid { bytes: [(c.device(ordinal)? + 1) as _; 16] }))
+        give(output, || c.uuid(ordinal))
     };
     cuDeviceTotalMem_v2 3020 => |c, output, ordinal| {
         give(output, || Ok(c.memory.info(c.device(ordinal)?).1 as usize))

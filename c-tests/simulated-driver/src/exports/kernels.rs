@@ -10,7 +10,7 @@ use super::{give, list, offer_both, take, text};
 use crate::driver::Call;
 use crate::module::{Entry, Shape};
 use crate::work::Work;
-use crate::{Outcome, valid};
+use crate::{Outcome, kernels, valid};
 
 exports! {
     cuModuleLoadData 2000 => |c, output, image| give(output, || c.load_module(text(image.cast())?));
@@ -95,6 +95,9 @@ unsafe fn launch(
     let launch = call.prepare_launch(function, owner, shape, |entry| unsafe {
         pack(entry, arguments)
     })?;
+    if launch.entry.name() == kernels::PAUSE {
+        call.grow_stacks(owner)?;
+    }
     call.report.remark.extend([" kernel=", launch.entry.name()]);
     call.submit(stream, Work::Kernel(Rc::new(launch)))
 }

@@ -47,6 +47,14 @@ impl Memory {
         self.insert_on_device(Kind::Variable(owner), backing)
     }
 
+    /// Memory that the driver takes for itself, until the context ends.
+    pub fn take_for_driver(&mut self, owner: Owner, size: u64) -> Outcome {
+        match size as usize {
+            0 => Ok(()),
+            size => (self.allocate(Kind::Variable(owner), owner.device, size)).map(drop),
+        }
+    }
+
     fn kind_at(&self, start: u64) -> Outcome<&Kind> {
         self.regions
             .get(&start)

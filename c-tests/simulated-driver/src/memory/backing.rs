@@ -15,6 +15,7 @@ use libc::{
 
 use super::Site;
 use super::bus::Access;
+use super::card::SharedCard;
 use crate::{Outcome, require};
 
 pub const HOST_PAGE: u64 = 4096;
@@ -25,19 +26,47 @@ pub struct Meter {
     pub capacity: u64,
     pub used: Cell<u64>,
     pub peak: Cell<u64>,
+    shared: Option<SharedCard>,
 }
 
 impl Meter {
-    pub fn new(capacity: u64) -> Rc<Self> {
+    pub fn new(capacity: u64, shared: Option<SharedCard>) -> Rc<Self> {
         Rc::new(Self {
             capacity,
             used: Cell::new(0),
             peak: Cell::new(0),
+            shared,
         })
     }
 
     pub fn free(&self) -> u64 {
-        self.capacity - self.used.get()
+        self.capacity.saturating_sub(self.used_by_all())
+    }
+
+    fn used_by_all(&self) -> u64 {
+        self.used.get() + self.shared.as_ref().map_or(0, SharedCard::used_by_others)
+    }
+
+    fn set_used(&self, used: u64) {
+        self.used.set(used);
+        self.shared.iter().for_each(|card| card.publish(used));
+    }
+
+    /// It counts before it looks, so that two processes cannot both have the last bytes.
+    fn take(&self, size: u64) -> Outcome {
+        require(size <= self.free(), CUDA_ERROR_OUT_OF_MEMORY)?;
+        self.set_used(self.used.get() + size);
+        require(
+            self.used_by_all() <= self.capacity,
+            CUDA_ERROR_OUT_OF_MEMORY,
+        )
+        .inspect_err(|_| self.give_back(size))?;
+        self.peak.set(self.peak.get().max(self.used.get()));
+        Ok(())
+    }
+
+    fn give_back(&self, size: u64) {
+        self.set_used(self.used.get() - size);
     }
 }
 
@@ -135,16 +164,11 @@ impl Backing {
     }
 
     pub fn new(site: Site, size: u64, meter: Option<&Rc<Meter>>) -> Outcome<Self> {
-        require(
-            meter.is_none_or(|meter| size <= meter.free()),
-            CUDA_ERROR_OUT_OF_MEMORY,
-        )?;
         let view = Span::anywhere(0, size, PROT_READ | PROT_WRITE)?;
         if let Some(meter) = meter {
             // SAFETY: only advice, on the new view. It saves most of a test's page faults.
             unsafe { libc::madvise(view.start as _, size as usize, libc::MADV_HUGEPAGE) };
-            meter.used.set(meter.used.get() + size);
-            meter.peak.set(meter.peak.get().max(meter.used.get()));
+            meter.take(size)?;
         }
         let mut backing = Self::registered(view.start, size);
         (backing.site, backing.view, backing.meter) = (site, Some(view), meter.cloned());
@@ -219,7 +243,7 @@ impl Backing {
 impl Drop for Backing {
     fn drop(&mut self) {
         if let Some(meter) = &self.meter {
-            meter.used.set(meter.used.get() - self.size);
+            meter.give_back(self.size);
         }
     }
 }

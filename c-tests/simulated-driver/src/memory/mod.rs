@@ -3,6 +3,7 @@
 mod allocation;
 mod backing;
 mod bus;
+mod card;
 mod managed;
 mod pointer;
 mod virtual_memory;
@@ -17,6 +18,7 @@ pub use allocation::GraphMemory;
 use allocation::Pool;
 use backing::{Backing, Meter, Span};
 pub use bus::{Actor, Author, Bus, Fault, Purpose};
+use card::SharedCard;
 use managed::Managed;
 pub use pointer::Attribute;
 pub use virtual_memory::GRANULARITY;
@@ -93,8 +95,14 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(settings: &Settings) -> Self {
-        Self {
+    pub fn new(settings: &Settings) -> Result<Self, String> {
+        let meter = |device| {
+            let join =
+                |cards| SharedCard::join(cards, device).map_err(|it| format!("{cards:?}: {it}"));
+            let shared = settings.cards.as_deref().map(join).transpose()?;
+            Ok(Meter::new(settings.device_memory, shared))
+        };
+        Ok(Self {
             regions: BTreeMap::new(),
             regions_made: 0,
             reservations: BTreeMap::new(),
@@ -105,11 +113,11 @@ impl Memory {
             peers: BTreeSet::new(),
             graph_memory: Vec::new(),
             devices: (0..settings.devices)
-                .map(|_| Meter::new(settings.device_memory))
-                .collect(),
-            host: Meter::new(settings.host_memory),
+                .map(meter)
+                .collect::<Result<_, String>>()?,
+            host: Meter::new(settings.host_memory, None),
             managed: Managed::default(),
-        }
+        })
     }
 
     /// The region that holds an address, and where it starts.
@@ -203,7 +211,10 @@ impl Memory {
     /// Free and total bytes.
     pub fn info(&self, device: usize) -> (u64, u64) {
         let meter = &self.devices[device];
-        (meter.free() - self.managed.resident(device), meter.capacity)
+        (
+            meter.free().saturating_sub(self.managed.resident(device)),
+            meter.capacity,
+        )
     }
 
     /// Mappings and pool allocations belong to no context, and stay.

@@ -98,15 +98,18 @@ pub fn free(call: &Call<impl Real>, address: u64) -> Result {
     unified::free(address).unwrap_or_else(|| call.forward())
 }
 
-/// For a call that takes memory of the driver's own. We may still hold some that the program has freed.
-pub fn retry_with_freed_memory(call: &Call<impl Real>) -> Result {
-    match call.forward() {
-        Err(CUDA_ERROR_OUT_OF_MEMORY) => {
-            paged::trim();
-            call.forward()
+/// For a call in which the driver takes memory of its own: frames make way until it succeeds.
+pub fn insistent(call: &Call<impl Real>) -> Call<impl Real> {
+    let real = || {
+        let mut retries = paged::Retries::default();
+        loop {
+            let status = call.real()();
+            if status != CUDA_ERROR_OUT_OF_MEMORY || !retries.make_room() {
+                return status;
+            }
         }
-        status => status,
-    }
+    };
+    Call::new(real, call.stream(std::ptr::null_mut()))
 }
 
 /// The total stays the card's, since PyTorch sizes its address reservations by it. What lies outside

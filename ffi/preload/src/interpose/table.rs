@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use cuda_sys_shim::cuda::*;
 
 use super::{export, get_proc_address, hooks};
+use crate::calls::memory::insistent;
 use crate::calls::{
     context, foreign, graph, images, launch, memory, pointers, pool, sharing, stream, transfer,
     virtual_memory,
@@ -34,13 +35,13 @@ hooks! {
     cuWaitExternalSemaphoresAsync cuWaitExternalSemaphoresAsync_ptsz => |call, ..| stream::wait_for_host(call);
 
     cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary cuLibraryLoadData
-        => |call, loaded, image, ..| images::load(call, loaded, image);
-    cuModuleLoad cuLibraryLoadFromFile => |call, loaded, path, ..| images::load_file(call, loaded, path);
+        => |call, loaded, image, ..| images::load(&insistent(call), loaded, image);
+    cuModuleLoad cuLibraryLoadFromFile => |call, loaded, path, ..| images::load_file(&insistent(call), loaded, path);
     cuModuleUnload cuLibraryUnload => |call, handle| images::unload(call, handle.cast());
     cuLibraryGetModule cuLibraryGetKernel cuKernelGetFunction
-        => |call, part, whole, ..| images::derive(call, part.cast(), whole.cast());
+        => |call, part, whole, ..| images::derive(&insistent(call), part.cast(), whole.cast());
     cuModuleGetGlobal_v2 cuLibraryGetGlobal cuLibraryGetManaged
-        => |call, _, _, handle, name| images::get_variable(call, handle.cast(), name);
+        => |call, _, _, handle, name| images::get_variable(&insistent(call), handle.cast(), name);
 
     cuLaunchKernel cuLaunchKernel_ptsz => |call, kernel, _, _, _, _, _, _, _, on, parameters, extra|
         launch::kernel(call, kernel, on, parameters, extra);
@@ -103,7 +104,7 @@ hooks! {
     cuGraphAddNode cuGraphAddNode_v2 cuGraphAddNode_v3 cuGraphNodeSetParams cuGraphNodeSetParams_v2
         => |call, .., node| graph::describe_node(call, node);
     cuGraphInstantiate cuGraphInstantiate_v2 cuGraphInstantiateWithFlags cuGraphInstantiateWithParams
-    cuGraphInstantiateWithParams_ptsz => |call, executable, from, ..| graph::instantiate(call, executable, from);
+    cuGraphInstantiateWithParams_ptsz => |call, executable, from, ..| graph::instantiate(&insistent(call), executable, from);
     cuGraphExecUpdate cuGraphExecUpdate_v2 => |call, executable, from, ..| graph::update(call, executable, from);
     cuGraphExecKernelNodeSetParams => |call, executable, node, to|
         graph::set_node(call, executable, node, to, |own| cuGraphKernelNodeSetParams(own, to));
@@ -149,7 +150,8 @@ hooks! {
     cuMemHostRegister_v2 => |call, address, bytes, flags| foreign::register_pinned(call, address, bytes, flags);
     cuMemFreeHost cuMemHostUnregister => |call, address| foreign::release_pinned(call, address);
     cuMemPoolImportPointer cuExternalMemoryGetMappedBuffer => |call, address, ..| foreign::import(call, address);
-    cuArrayCreate_v2 cuArray3DCreate_v2 cuMipmappedArrayCreate cuCtxSetLimit => |call, ..| memory::retry_with_freed_memory(call);
+    cuArrayCreate_v2 cuArray3DCreate_v2 cuMipmappedArrayCreate cuCtxSetLimit cuModuleGetFunction cuStreamCreate
+    cuStreamCreateWithPriority cuEventCreate => |call, ..| insistent(call).forward();
     cuMemGetInfo_v2 => |call, free, _| memory::report_free(call, free);
 
     cuMemAddressReserve => |call, address, bytes, alignment, _, flags| virtual_memory::reserve(call, address, bytes, alignment, flags);

@@ -134,7 +134,7 @@ pub fn free_bytes(context: Context, free_on_card: u64) -> Result<u64> {
     let idle = engine
         .stock_bytes(Tier::Card)
         .saturating_sub(engine.needed_bytes());
-    let in_budget = engine.frame_budget().saturating_sub(engine.needed_bytes());
+    let in_budget = engine.frame_ceiling().saturating_sub(engine.needed_bytes());
     Ok(in_budget.min(free_on_card + idle))
 }
 

@@ -43,8 +43,13 @@ pub enum Message {
 pub struct Device {
     pub ordinal: CUdevice,
     pub page_bytes: u64,
-    pub budget: u64,
+    /// The most that the budget can be.
+    pub ceiling: u64,
     pub card_bytes: u64,
+    /// To be left free for driver calls under way. Relaxed: their threads act on it themselves.
+    pub withheld: AtomicU64,
+    /// Its part of the statistics' budget. Relaxed: the lock of its space orders the changes.
+    pub budget: AtomicU64,
     pub tiers: Tiers,
     pub latches: Arc<Latches>,
     /// The context of the packing kernels, and their buffers if they could be loaded.
@@ -91,7 +96,7 @@ impl Control {
 impl Device {
     pub fn new(
         ordinal: CUdevice,
-        [page_bytes, budget, card_bytes]: [u64; 3],
+        [page_bytes, ceiling, card_bytes]: [u64; 3],
         tiers: Tiers,
     ) -> Self {
         let packing = match settings().packing {
@@ -100,12 +105,14 @@ impl Device {
             ulms_settings::Packing::Card => Packing::Card,
             ulms_settings::Packing::Never => Packing::Never,
         };
-        let engine = Engine::new(budget, page_bytes, packing);
+        let engine = Engine::new(ceiling, page_bytes, packing);
         Self {
             ordinal,
             page_bytes,
-            budget,
+            ceiling,
             card_bytes,
+            withheld: AtomicU64::new(0),
+            budget: AtomicU64::new(0),
             tiers,
             latches: engine.latches(),
             buffers: Mutex::default(),

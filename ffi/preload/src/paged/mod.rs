@@ -12,6 +12,7 @@
 mod addresses;
 mod allocations;
 mod anchors;
+mod budget;
 mod clues;
 mod contexts;
 mod device;
@@ -76,5 +77,5 @@ pub use space::Anchor;
 pub use start::finish as finish_start;
 pub use supply::{block_created, block_dropped};
 pub use tidying::trim;
-pub use unpaged::{allocate_unpaged, with_room};
+pub use unpaged::{Retries, allocate_unpaged, with_room};
 pub use usage::{Pool, forget_pool, pool_usage, reset_pool_peak, set_pool_caching};

@@ -15,14 +15,13 @@ use super::gpu::{self, Gpu};
 use super::space::Space;
 use super::tiers::Tiers;
 use super::{
-    allocations, contexts, faults, lanes, memory, mode, patience, pools, registration, supply,
-    tidying, waiting, worker,
+    allocations, budget, contexts, faults, lanes, memory, mode, patience, pools, registration,
+    supply, tidying, waiting, worker,
 };
 use crate::blocks;
 use crate::driver::{self, Context, RelaxedCapture, Result, Stream, device_attribute};
 use crate::gate::GATE;
 use crate::runtime::{lock, settings};
-use crate::statistics::counters;
 
 /// The devices that we have found we cannot serve. Relaxed: it is set under the mode's lock.
 static IS_REFUSED: [AtomicBool; MOST_DEVICES] = [const { AtomicBool::new(false) }; MOST_DEVICES];
@@ -67,7 +66,6 @@ fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu
     let (free, total) = context
         .memory()
         .map_err(|_| "the driver does not report its memory")?;
-    let reserve = (total / 32).max((total / 8).min(768 << 20));
     let factor = settings()
         .gpu_memory_factor
         .map(|percent| total / 100 * u64::from(percent));
@@ -75,8 +73,9 @@ fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu
         .gpu_memory
         .map(|amount| Amount::of(amount, total))
         .or(factor);
-    let budget = chosen.unwrap_or(free.saturating_sub(reserve)).min(total);
-    let page_bytes = page_bytes_for(budget);
+    let ceiling = chosen.unwrap_or(total).min(total);
+    // Pages keep their size, and a card that is crowded now may be empty later.
+    let page_bytes = page_bytes_for(chosen.map_or(free.max(total / 8), |_| ceiling));
 
     let addresses = addresses::addresses_of(ordinal)
         .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
@@ -85,19 +84,21 @@ fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu
         .map_err(|_| "the driver cannot map host memory into it")?;
     log!(
         Info,
-        "GPU {ordinal}: a budget of {}, in pages of {}, from {:#x}",
-        Size(budget),
+        "GPU {ordinal}: a budget of up to {}, in pages of {}, from {:#x}",
+        Size(ceiling),
         Size(page_bytes),
         addresses.start
     );
-    counters().budget_bytes.fetch_add(budget, Relaxed);
-    let device = Device::new(ordinal, [page_bytes, budget, total], tiers);
+    let device = Device::new(ordinal, [page_bytes, ceiling, total], tiers);
     if GATE.is_paging() {
         device.tell([Event::PagingBegan, Event::EarlierWorkFinished]);
     }
     // The gap makes an address just before the first allocation ours too.
     let arena = Arena::new(addresses.start + page_bytes..aliases, page_bytes);
-    Ok(gpu::add(device, Space::new(arena, reserve)))
+    let mut space = Space::new(arena);
+    // The first allocation looks again.
+    let _ = budget::follow(&device, &mut space);
+    Ok(gpu::add(device, space))
 }
 
 pub fn is_open_to(owner: CUdevice, peer: CUdevice) -> bool {

@@ -9,12 +9,13 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::arena::Arena;
 
 use super::contexts::Known;
+use super::memory::Memory;
 use crate::driver::{Event, Stream};
 
 pub struct Space {
     pub arena: Arena,
-    /// Left free on the card for what the driver takes later: code, stacks and libraries' state.
-    pub reserve: u64,
+    /// Room on a nearly full card for what the start of paging needs of the driver.
+    pub cushion: Option<Cushion>,
     /// Freed during a capture, when the device cannot be waited for.
     pub deferred: Vec<Range<u64>>,
     /// Freed in stream order, oldest first.
@@ -25,16 +26,25 @@ pub struct Space {
 }
 
 impl Space {
-    pub fn new(arena: Arena, reserve: u64) -> Self {
-        let (deferred, pending, anchors, holds) = Default::default();
+    pub fn new(arena: Arena) -> Self {
+        let (cushion, deferred, pending, anchors, holds) = Default::default();
         Self {
             arena,
-            reserve,
+            cushion,
             deferred,
             pending,
             anchors,
             holds,
         }
+    }
+}
+
+/// Device memory that is never used, and goes back to the driver when this is dropped.
+pub struct Cushion(pub Memory);
+
+impl Drop for Cushion {
+    fn drop(&mut self) {
+        self.0.release();
     }
 }
 

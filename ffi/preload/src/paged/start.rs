@@ -55,7 +55,8 @@ fn try_to_finish() -> bool {
     let stamps = Stamps::of_devices(gpu::all().map(|gpu| gpu.device.ordinal));
     let is_quiet = is_passed && waiting::drain().is_ok();
     // Nothing may be freed while it is read.
-    let _spaces = is_quiet.then(|| Vec::from_iter(gpu::all().map(|gpu| lock(&gpu.space))));
+    let mut spaces = is_quiet.then(|| Vec::from_iter(gpu::all().map(|gpu| lock(&gpu.space))));
+    (spaces.iter_mut().flatten()).for_each(|space| space.cushion = None);
     let mut transitions = mode::transitions();
     let Some(start) = &mut transitions.start else {
         return true;

@@ -3,6 +3,7 @@
 //! A function that takes a GPU's [`Space`] needs its lock, under which one thread at a time adds memory.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::engine::{Engine, Event, Phase};
@@ -16,7 +17,7 @@ use super::gpu::{self, Gpu};
 use super::patience::POLL;
 use super::space::Space;
 use super::tiers::{HOST_LIMIT, host_room};
-use super::{contexts, mode, tables};
+use super::{budget, contexts, mode, tables};
 use crate::driver::{RelaxedCapture, Result};
 use crate::gate::GATE;
 use crate::runtime::lock;
@@ -54,6 +55,16 @@ fn shortage<T>(device: &Device, tier: Tier, ask: impl Fn(&Engine) -> T) -> Optio
     }
 }
 
+/// Whether to ask the driver what is free. A job that pages allocates too often to ask each time.
+fn depends_on_card(device: &Device) -> bool {
+    let engine = &device.lock().engine;
+    let is_short =
+        engine.wanted_bytes() > engine.stock_bytes(Tier::Card).min(engine.frame_budget());
+    device.withheld.load(Relaxed) > 0
+        || engine.shortage(Tier::Card) > 0
+        || (is_short && (engine.phase() == Phase::Fitting || !engine.has_enough_stock()))
+}
+
 /// Gives the engine the frames and slots that it wants. Launches go on meanwhile.
 pub fn stock_up(Gpu { device, .. }: &Gpu, space: &mut Space) -> Result {
     let context = contexts::on(device.ordinal)?;
@@ -67,12 +78,11 @@ pub fn stock_up(Gpu { device, .. }: &Gpu, space: &mut Space) -> Result {
         )
     };
     check_room_for(device, 0)?;
+    if depends_on_card(device) {
+        budget::follow(device, space)?;
+    }
     if let Some(bytes) = shortage(device, Tier::Card, |it| it.shortage(Tier::Card)) {
-        // Other processes may have taken some of the card since the budget was set.
-        add(
-            Tier::Card,
-            bytes.min(context.memory()?.0.saturating_sub(space.reserve)),
-        );
+        add(Tier::Card, bytes);
     }
     let slots = |it: &Engine| (it.least_shortage(), it.shortage(Tier::Host));
     if let Some((least, wanted)) = shortage(device, Tier::Host, slots)

@@ -8,7 +8,7 @@ use ulms_core::tuning::TUNING;
 
 use super::gpu::{self, Gpu};
 use super::space::{Pending, Space};
-use super::{mode, supply, waiting};
+use super::{budget, mode, supply, waiting};
 use crate::driver::RelaxedCapture;
 use crate::gate::GATE;
 use crate::runtime::lock;
@@ -41,6 +41,10 @@ pub fn tidy(gpu: &Gpu, space: &mut Space) {
     let could_end = GATE.is_paging() && does_fit(gpu) && gpu::all().all(does_fit);
     if could_end {
         mode::end_paging(None, false);
+    }
+    if !GATE.is_paging() && budget::follow(&gpu.device, space).is_err() {
+        // The last context may have ended.
+        space.cushion = None;
     }
     let is_unfinished =
         (could_end && GATE.is_paging()) || space.pending.iter().any(|it| !it.is_cached);

@@ -1,7 +1,8 @@
-//! Making room in the budget for memory that the driver keeps.
+//! Making room on the card, and in the budget, for memory that the driver keeps.
 
 use std::ops::Range;
 use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::engine::{Engine, Event};
@@ -9,35 +10,64 @@ use ulms_core::paging::Tier;
 
 use super::foreign::{Foreign, ForeignRange};
 use super::gpu::{self, Gpu};
-use super::{registration, start, supply, waiting};
+use super::{budget, registration, start, supply, tidying, waiting};
 use crate::driver::{Context, RelaxedCapture, Result};
 use crate::gate::GATE;
 use crate::runtime::lock;
 
-/// Bytes of a budget, for as long as this lives.
-struct Charge(&'static Gpu, u64);
+/// Bytes that frames do without, for as long as this lives.
+struct Charge {
+    gpu: &'static Gpu,
+    on_card: u64,
+    in_budget: u64,
+}
+
+impl Charge {
+    /// Gives up frames until both fit.
+    fn take(gpu: &'static Gpu, on_card: u64, in_budget: u64) -> Result<Self> {
+        let mut space = lock(&gpu.space);
+        gpu.device.withheld.fetch_add(on_card, Relaxed);
+        gpu.device.tell([Event::Charged(in_budget)]);
+        let charge = Self {
+            gpu,
+            on_card,
+            in_budget,
+        };
+        supply::provide(gpu, &mut space, &(0..0))?;
+        drop(space);
+        if GATE.is_paging() && start::finish() {
+            let surplus = |engine: &Engine| {
+                let bytes = (engine.stock_bytes(Tier::Card)).saturating_sub(engine.frame_budget());
+                bytes as usize + usize::from(engine.is_stock_changing())
+            };
+            // If running kernels hold the frames, the worker sheds them later.
+            waiting::until_none(gpu, surplus)?;
+        }
+        Ok(charge)
+    }
+}
 
 impl Drop for Charge {
     fn drop(&mut self) {
+        self.gpu.device.withheld.fetch_sub(self.on_card, Relaxed);
         // After a panic the engine's lock would raise another.
         if !std::thread::panicking() {
-            self.0.device.tell([Event::Refunded(self.1)]);
+            self.gpu.device.tell([Event::Refunded(self.in_budget)]);
         }
     }
 }
 
-/// Gives up frames until `bytes` more fit in the budget.
+/// Makes room for an allocation of the driver's.
 fn charge(ordinal: CUdevice, bytes: u64) -> Result<Option<Charge>> {
-    // The driver will refuse more than the card, and nothing need be paged out for it.
-    let Some(gpu) = gpu::get(ordinal)
-        .ok()
-        .filter(|it| bytes <= it.device.card_bytes)
-    else {
+    let Ok(gpu) = gpu::get(ordinal) else {
         return Ok(None);
     };
     let _relaxed = RelaxedCapture::begin();
-    let mut space = lock(&gpu.space);
-    if gpu.device.lock().engine.charged_bytes() + bytes > gpu.device.budget {
+    // The driver will refuse more than the card has, and nothing need be paged out for that.
+    if bytes > budget::look(&gpu.device, &lock(&gpu.space))?.room() {
+        return Ok(None);
+    }
+    if gpu.device.lock().engine.charged_bytes() + bytes > gpu.device.ceiling {
         static ONCE: Once = Once::new();
         ONCE.call_once(|| {
             log!(
@@ -46,19 +76,43 @@ fn charge(ordinal: CUdevice, bytes: u64) -> Result<Option<Charge>> {
             )
         });
     }
-    gpu.device.tell([Event::Charged(bytes)]);
-    let charge = Charge(gpu, bytes);
-    supply::provide(gpu, &mut space, &(0..0))?;
-    drop(space);
-    if GATE.is_paging() && start::finish() {
-        let surplus = |engine: &Engine| {
-            let bytes = (engine.stock_bytes(Tier::Card)).saturating_sub(engine.frame_budget());
-            bytes as usize + usize::from(engine.is_stock_changing())
-        };
-        // If running kernels hold the frames, the worker sheds them later.
-        waiting::until_none(gpu, surplus)?;
+    Charge::take(gpu, bytes, bytes).map(Some)
+}
+
+/// For a call that the driver has refused for lack of memory, without saying how much it needs.
+#[derive(Default)]
+pub struct Retries {
+    has_trimmed: bool,
+    /// With what was free before it was taken.
+    charge: Option<(Charge, u64)>,
+}
+
+impl Retries {
+    /// Frees more of the current context's card each time. False once there is no more to free.
+    /// The thread must hold no pass.
+    #[cold]
+    pub fn make_room(&mut self) -> bool {
+        if !std::mem::replace(&mut self.has_trimmed, true) {
+            tidying::trim();
+            return true;
+        }
+        let _relaxed = RelaxedCapture::begin();
+        self.double_the_room().is_some()
     }
-    Ok(Some(charge))
+
+    fn double_the_room(&mut self) -> Option<()> {
+        let gpu = gpu::get(Context::current().ok()?.device().ok()?).ok()?;
+        let card = budget::look(&gpu.device, &lock(&gpu.space)).ok()?;
+        let is_worth_it = match self.charge.take() {
+            Some((_, free_before)) => card.free > free_before && card.held > 0,
+            // Otherwise it is not our frames that fill the card.
+            None => card.free < card.held,
+        };
+        let bytes = (2 * card.free.max(gpu.device.page_bytes)).min(card.room());
+        let charge = is_worth_it.then(|| Charge::take(gpu, bytes, 0))?.ok()?;
+        self.charge = Some((charge, card.free));
+        Some(())
+    }
 }
 
 /// Makes a call that takes `bytes` of the card from the driver.
@@ -77,7 +131,7 @@ pub fn allocate_unpaged(
     let charge = charge(device, bytes)?;
     let range = allocate()?;
     // Nobody may spend the budget between the two charges.
-    let _space = charge.as_ref().map(|Charge(gpu, _)| lock(&gpu.space));
+    let _space = charge.as_ref().map(|it| lock(&it.gpu.space));
     drop(charge);
     registration::add(ForeignRange {
         range,

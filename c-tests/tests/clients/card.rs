@@ -1,0 +1,58 @@
+//! Jobs with no budget of their own, on a card that they fill.
+
+use ulms_c_tests::Run;
+
+use crate::harness::{MIB, check_all, library_named, paged};
+
+fn on_small_card(case: &str) -> Run {
+    paged(&format!("card/{case}"))
+        .env("ULMS_GPU_MEMORY", "")
+        .driver("MEMORY", "64MiB")
+}
+
+/// A large card, of which something else has all but 66 MiB.
+fn on_crowded_card(case: &str) -> Run {
+    on_small_card(case)
+        .driver("MEMORY", "1GiB")
+        .driver("CONTEXT_MEMORY", "958MiB")
+}
+
+#[test]
+fn a_job_has_all_that_is_free_before_it_pages() {
+    for run in [on_small_card("full"), on_crowded_card("full")] {
+        let run = run.succeed();
+        assert_eq!(run.stat("peak_device_bytes"), 64 * MIB, "{run}");
+        assert_eq!(run.counter("peak_host_bytes"), 0, "{run}");
+    }
+}
+
+#[test]
+fn frames_make_way_for_stacks() {
+    check_all(["stacks_on_a_full_card", "stacks_while_paging"], |case| {
+        let run = on_small_card(case).driver("STACK_MEMORY", "40MiB");
+        assert!(run.succeed().stat("bytes_out") >= 40 * MIB);
+    });
+}
+
+/// The search for addresses is a module too, and must be loaded before any page can leave.
+#[test]
+fn frames_make_way_for_modules() {
+    let run = on_crowded_card("modules_on_a_full_card")
+        .driver("CONTEXT_MEMORY", "956MiB")
+        .driver("MODULE_MEMORY", "2MiB");
+    assert!(run.succeed().stat("bytes_out") > 0);
+}
+
+#[test]
+fn frames_make_way_for_a_network_buffer() {
+    let nccl = library_named("nccl", "libnccl.so.2");
+    let run = on_small_card("network_buffer_on_a_full_card").env("STAND_IN_NCCL", nccl);
+    assert!(run.succeed().stat("bytes_out") >= 20 * MIB);
+}
+
+#[test]
+fn a_call_that_the_card_is_too_small_for_fails_and_loses_nothing() {
+    on_small_card("stacks_larger_than_the_card")
+        .driver("STACK_MEMORY", "100MiB")
+        .succeed();
+}
