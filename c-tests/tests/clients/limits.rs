@@ -109,3 +109,24 @@ fn a_card_with_less_than_the_budget_still_runs_the_job() {
     let run = paged("lookup/linked").driver("MEMORY", "24MiB").succeed();
     assert!(run.stat("bytes_out") > 0);
 }
+
+#[test]
+fn running_out_names_each_limit_once() {
+    let naming = |run: Run, words: &str| {
+        let run = run.env("ULMS_LOG_LEVEL", "").succeed();
+        let lines = run.stderr.lines();
+        let named = lines.filter(|it| it.starts_with("ulms: out of memory") && it.contains(words));
+        assert_eq!(named.count(), 1, "{run}");
+    };
+    let job = || paged("allocator/running_out");
+    naming(
+        job().env("ULMS_HOST_MEMORY", "64MiB"),
+        "host limit of 64.0 MiB",
+    );
+    naming(
+        job().driver("HOST_MEMORY", "64MiB"),
+        "the system will pin no more",
+    );
+    let stacks = paged("card/stacks_larger_than_the_card").driver("STACK_MEMORY", "2GiB");
+    naming(stacks, "the card has no room");
+}

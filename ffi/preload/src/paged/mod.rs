@@ -24,6 +24,7 @@ mod gpu;
 pub mod ipc;
 pub mod journal;
 mod lanes;
+mod limits;
 mod link;
 pub mod mappings;
 mod memory;

@@ -5,7 +5,6 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cuda_sys_shim::cuda::*;
 use ulms_core::engine::{Engine, Event, Phase};
 use ulms_core::gate::Mode;
 use ulms_core::paging::Tier;
@@ -14,9 +13,10 @@ use ulms_settings::Size;
 use super::addresses::owns;
 use super::device::{Device, Message};
 use super::gpu::{self, Gpu};
+use super::limits::{self, Limit};
 use super::patience::POLL;
 use super::space::Space;
-use super::tiers::{HOST_LIMIT, host_room};
+use super::tiers::host_room;
 use super::{budget, contexts, mode, tables};
 use crate::driver::{RelaxedCapture, Result};
 use crate::gate::GATE;
@@ -33,12 +33,7 @@ pub fn check_room_for(device: &Device, bytes: u64) -> Result {
     if least <= own || least - own <= host_room() {
         return Ok(());
     }
-    log!(
-        Info,
-        "out of memory: the host limit of {} is used up",
-        Size(*HOST_LIMIT)
-    );
-    Err(CUDA_ERROR_OUT_OF_MEMORY)
+    Err(limits::met(Limit::Host))
 }
 
 /// What `ask` says, unless it finds a shortage that memory on its way in or out may change.
@@ -91,8 +86,12 @@ pub fn stock_up(Gpu { device, .. }: &Gpu, space: &mut Space) -> Result {
         let _hold = crate::losses::Hold::begin(crate::losses::Purpose::Preparing);
         add(Tier::Host, wanted.min(host_room()));
     }
-    let has_enough = device.lock().engine.has_enough_stock();
-    has_enough.then_some(()).ok_or(CUDA_ERROR_OUT_OF_MEMORY)
+    let lacking = device.lock().engine.least_shortage();
+    match lacking {
+        0 => Ok(()),
+        _ if lacking > host_room() => Err(limits::met(Limit::Host)),
+        _ => Err(limits::met(Limit::System)),
+    }
 }
 
 /// Gets memory for what is needed, and makes `range` usable. Begins paging if it must.

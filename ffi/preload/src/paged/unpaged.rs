@@ -10,6 +10,7 @@ use ulms_core::paging::Tier;
 
 use super::foreign::{Foreign, ForeignRange};
 use super::gpu::{self, Gpu};
+use super::limits::{self, Limit};
 use super::{budget, registration, start, supply, tidying, waiting};
 use crate::driver::{Context, RelaxedCapture, Result};
 use crate::gate::GATE;
@@ -97,11 +98,19 @@ impl Retries {
             return true;
         }
         let _relaxed = RelaxedCapture::begin();
-        self.double_the_room().is_some()
+        let Ok(gpu) = Context::current()
+            .and_then(Context::device)
+            .and_then(gpu::get)
+        else {
+            return false;
+        };
+        (self
+            .double_the_room(gpu)
+            .ok_or_else(|| limits::met(Limit::Card)))
+        .is_ok()
     }
 
-    fn double_the_room(&mut self) -> Option<()> {
-        let gpu = gpu::get(Context::current().ok()?.device().ok()?).ok()?;
+    fn double_the_room(&mut self, gpu: &'static Gpu) -> Option<()> {
         let card = budget::look(&gpu.device, &lock(&gpu.space)).ok()?;
         let is_worth_it = match self.charge.take() {
             Some((_, free_before)) => card.free > free_before && card.held > 0,
@@ -115,10 +124,17 @@ impl Retries {
     }
 }
 
+fn explained(error: CUresult) -> CUresult {
+    match error {
+        CUDA_ERROR_OUT_OF_MEMORY if gpu::all().next().is_some() => limits::met(Limit::Card),
+        _ => error,
+    }
+}
+
 /// Makes a call that takes `bytes` of the card from the driver.
 pub fn with_room<T>(device: CUdevice, bytes: u64, take: impl FnOnce() -> Result<T>) -> Result<T> {
     let _charge = charge(device, bytes)?;
-    take()
+    take().map_err(explained)
 }
 
 /// Has the driver make an allocation, which counts against the budget until it is freed.
@@ -129,7 +145,7 @@ pub fn allocate_unpaged(
 ) -> Result {
     let device = context.device()?;
     let charge = charge(device, bytes)?;
-    let range = allocate()?;
+    let range = allocate().map_err(explained)?;
     // Nobody may spend the budget between the two charges.
     let _space = charge.as_ref().map(|it| lock(&it.gpu.space));
     drop(charge);
