@@ -269,7 +269,8 @@ impl Pager {
 
     /// Whether the live pages have fitted for so long that the engine should be able to stop paging.
     fn has_settled(&self) -> bool {
-        self.clock - self.crowded_at > TUNING.settling_operations.max(2 * self.plan.period())
+        let wait = TUNING.settling_operations.max(2 * self.plan.period());
+        (self.settled_at > self.crowded_at || self.clock - self.crowded_at > wait)
             && self.pages.tally().live <= self.frames
     }
 

@@ -46,6 +46,8 @@ pub struct Pager {
     pub(super) clock: u64,
     /// The last operation at which the live pages did not fit in the frames.
     pub(super) crowded_at: u64,
+    /// The last one at which it was told to settle.
+    pub(super) settled_at: u64,
     pub(super) forecast: Forecast,
     lifetimes: Lifetimes,
     deaths: Deaths,
@@ -65,6 +67,7 @@ impl Pager {
             plan: Plan::default(),
             clock: 0,
             crowded_at: 0,
+            settled_at: 0,
             forecast: Forecast::default(),
             lifetimes: Lifetimes::default(),
             deaths: Deaths::default(),
@@ -89,6 +92,13 @@ impl Pager {
     /// The operations in one repetition of the job, or zero if it has seen none.
     pub fn period(&self) -> u64 {
         self.plan.period()
+    }
+
+    /// Brings in every live page without the usual wait, if they have all fitted of late.
+    pub fn settle(&mut self) {
+        if self.clock - self.crowded_at >= TUNING.quiet_when_fitting {
+            self.settled_at = self.clock;
+        }
     }
 
     /// How many pages it has.
