@@ -180,6 +180,12 @@ tuning! {
     /// The same if only the live data fits. It outlasts the quiet part of a training step, since
     /// ending forgets the forecast, and it grows each time that paging begins again.
     quiet_with_gaps: u64 = 8192,
+    /// The same if the job goes round a loop meanwhile, which a part of a step does not.
+    quiet_in_a_loop: u64 = 512,
+    /// Times as long as it took to touch its pages that a loop must have run.
+    rounds_of_a_loop: u64 = 4,
+    /// Times as long as the wait for it that an end of paging must last, to have been worth making.
+    pause_per_wait: u64 = 2,
     /// Time after the last free before memory goes back to the driver, since more is often wanted soon.
     tidy_delay: Duration = Duration::from_millis(200),
 

@@ -153,3 +153,36 @@ CASE(lifetime, reports_that_mean_nothing, "pages") {
     FINISH(unreported);
     release(segment);
 }
+
+static void batch(Tensor segment, Tensor total, size_t bytes) {
+    size_t end = 2 * PIECE + bytes;
+    for (size_t offset = 2 * PIECE; offset < end; offset += PIECE) {
+        created((void *)(segment.address + offset), PIECE);
+        fill(slice(segment, offset, 4096), gpu->stream);
+        for (int i = 0; i < 30; i++) pause_stream(gpu->stream, 0);
+    }
+    for (size_t offset = end - PIECE; offset >= 2 * PIECE; offset -= PIECE) {
+        mix(total, total, slice(segment, offset, 4096), gpu->stream);
+        drop(slice(segment, offset, PIECE));
+    }
+    VERIFY(total, gpu->stream);
+}
+
+/* Only while the job pages does ulms put events behind its launches. */
+CASE(lifetime, rare_long_batches, "special") {
+    report_like_pytorch();
+    Tensor segment = tensor(2 * BUDGET), total = carve(segment, 0, 4096), cold = carve(segment, PIECE, PIECE);
+    fill(total, gpu->stream);
+    fill(cold, gpu->stream);
+    for (int round = 0; round < 4; round++) {
+        batch(segment, total, 2 * BUDGET - 2 * PIECE);
+        for (int i = 0; i < 12; i++) batch(segment, total, 3 * PIECE);
+        uint64_t events = driver_counter("cuEventRecord");
+        for (int i = 0; i < 37; i++) batch(segment, total, 3 * PIECE);
+        REQUIRE(driver_counter("cuEventRecord") == events);
+    }
+    VERIFY(cold, gpu->stream);
+    drop(cold);
+    drop(total);
+    release(segment);
+}

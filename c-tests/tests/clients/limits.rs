@@ -130,3 +130,9 @@ fn running_out_names_each_limit_once() {
     let stacks = paged("card/stacks_larger_than_the_card").driver("STACK_MEMORY", "2GiB");
     naming(stacks, "the card has no room");
 }
+
+#[test]
+fn paging_ends_soon_after_each_rare_long_batch() {
+    let run = paged_as_library("lifetime/rare_long_batches").driver("KERNEL_US", "0");
+    assert!(run.succeed().stat("bytes_out") > 0);
+}

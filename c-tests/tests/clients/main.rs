@@ -11,6 +11,7 @@ mod packing;
 mod parts;
 mod process;
 mod segments;
+mod sharing;
 mod topics;
 mod traces;
 mod unseen;

@@ -10,6 +10,7 @@ use rangemap::RangeSet;
 use super::demand::Demand;
 use super::lanes::Lanes;
 use super::latches::Latches;
+use super::loops::Loops;
 use super::messages::Event;
 use super::packer::Packing;
 use super::traffic::Traffic;
@@ -61,6 +62,7 @@ pub struct Engine {
     /// Whether to propose the end of paging, and if so whether gaps are allowed.
     pub(super) ending: Option<bool>,
     times_begun: u32,
+    loops: Loops,
 }
 
 impl Engine {
@@ -87,6 +89,7 @@ impl Engine {
             quiet_operations: 0,
             ending: None,
             times_begun: 0,
+            loops: Loops::default(),
         }
     }
 
@@ -115,9 +118,19 @@ impl Engine {
         self.traffic.count_operation(self.pager.period());
         self.quiet_operations += 1;
         let quiet = self.quiet_operations;
+        let page_mask = !(self.demand.page_bytes - 1);
+        let pages = operation
+            .touches
+            .iter()
+            .map(|it| it.range.start & page_mask);
+        self.loops.count_operation(quiet, pages);
         if quiet.is_multiple_of(TUNING.quiet_when_fitting) {
             let long = TUNING.quiet_with_gaps << (2 * (self.times_begun - 1)).min(8);
-            let allows_gaps = quiet.is_multiple_of(long) || self.ending == Some(true);
+            let is_looping = !self.does_everything_fit() && self.loops.find(quiet);
+            if is_looping {
+                self.pager.settle();
+            }
+            let allows_gaps = quiet.is_multiple_of(long) || is_looping || self.ending == Some(true);
             self.ending = (allows_gaps || self.does_everything_fit()).then_some(allows_gaps);
             if self.ending.is_some() {
                 let spent = core::mem::take(&mut self.spent);
@@ -137,8 +150,13 @@ impl Engine {
     pub fn apply(&mut self, event: Event<'_>, guard: &Guard) {
         let is_fitting = self.phase == Phase::Fitting;
         match event {
-            Event::Created(range) if is_fitting => self.want_frames(&range),
-            Event::Created(range) => self.pager.block_created(range),
+            Event::Created(range) => {
+                self.loops.count_birth();
+                match is_fitting {
+                    true => self.want_frames(&range),
+                    false => self.pager.block_created(range),
+                }
+            }
             Event::Dropped(_) | Event::Spent(_) | Event::Freed(_) if is_fitting => {}
             Event::Dropped(range) => {
                 self.forget_contents(&range);
@@ -329,6 +347,7 @@ impl Engine {
         (self.phase, self.is_tidying, self.capacity) = (Phase::Starting, false, None);
         self.quiet_operations = 0;
         self.times_begun += 1;
+        self.loops.note_beginning();
     }
 
     fn let_earlier_pages_go(&mut self) {
@@ -338,6 +357,7 @@ impl Engine {
     }
 
     fn end_paging(&mut self) {
+        self.loops.note_end();
         self.let_earlier_pages_go();
         // The pages in slots are dead.
         let in_slots = (self.pager.locations()).filter(|(_, it)| it.extent.tier == Tier::Host);

@@ -12,6 +12,7 @@ mod job;
 mod lanes;
 mod latches;
 mod lending;
+mod loops;
 mod machine;
 mod messages;
 mod mover;

@@ -6,7 +6,7 @@
 //! The GPU's [`worker`] tells the engine what has happened, and its [`executor`] carries out the
 //! commands. While the job fits, none of that runs ([`mode`]).
 //!
-//! Locks are taken in this order: the [`promises`], a GPU's [`space`], the [`mode`]'s, a GPU's
+//! Locks are taken in this order: the [`steward`]s', the [`promises`], a GPU's [`space`], the [`mode`]'s, a GPU's
 //! executor, a lane, and a GPU's engine ([`device`]). Those of several GPUs go by their ordinals.
 
 mod addresses;
@@ -47,6 +47,7 @@ mod search;
 mod serving;
 mod space;
 mod start;
+mod steward;
 mod supply;
 mod tables;
 mod tidying;

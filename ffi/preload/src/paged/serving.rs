@@ -16,7 +16,7 @@ use super::space::Space;
 use super::tiers::Tiers;
 use super::{
     allocations, budget, contexts, faults, lanes, memory, mode, patience, pools, registration,
-    supply, tidying, waiting, worker,
+    steward, supply, tidying, waiting, worker,
 };
 use crate::blocks;
 use crate::driver::{self, Context, RelaxedCapture, Result, Stream, device_attribute};
@@ -39,7 +39,10 @@ pub fn serves(context: Context) -> Result<bool> {
     if let Some(_transitions) = is_new().then(mode::transitions).filter(|_| is_new()) {
         let _relaxed = RelaxedCapture::begin();
         match open(ordinal, context) {
-            Ok(gpu) => worker::start(gpu),
+            Ok(gpu) => {
+                worker::start(gpu);
+                steward::start(gpu);
+            }
             Err(cause) => {
                 log!(Warn, "GPU {ordinal} runs without paging: {cause}");
                 is_refused.store(true, Relaxed);
@@ -148,6 +151,7 @@ pub fn before_stream_ends(stream: Stream) {
 /// Makes a call that may end `context`, and that says whether it did.
 pub fn around_end_of(context: Context, end: impl FnOnce() -> Result<bool>) -> Result<bool> {
     let is_of_context = |lane: &lanes::Lane| lane.context.context == context;
+    let _no_steward = steward::keep_out();
     faults::explain_if_faulted();
     waiting::close_lanes(is_of_context);
     // Our streams and events may be in that context.

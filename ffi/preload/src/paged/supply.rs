@@ -50,14 +50,17 @@ fn shortage<T>(device: &Device, tier: Tier, ask: impl Fn(&Engine) -> T) -> Optio
     }
 }
 
+/// Whether the card, and not the ceiling, keeps it from having more frames.
+pub fn is_short(engine: &Engine) -> bool {
+    engine.wanted_bytes() > engine.stock_bytes(Tier::Card).min(engine.frame_budget())
+}
+
 /// Whether to ask the driver what is free. A job that pages allocates too often to ask each time.
 fn depends_on_card(device: &Device) -> bool {
     let engine = &device.lock().engine;
-    let is_short =
-        engine.wanted_bytes() > engine.stock_bytes(Tier::Card).min(engine.frame_budget());
     device.withheld.load(Relaxed) > 0
         || engine.shortage(Tier::Card) > 0
-        || (is_short && (engine.phase() == Phase::Fitting || !engine.has_enough_stock()))
+        || (is_short(engine) && (engine.phase() == Phase::Fitting || !engine.has_enough_stock()))
 }
 
 /// Gives the engine the frames and slots that it wants. Launches go on meanwhile.
