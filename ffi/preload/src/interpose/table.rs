@@ -40,6 +40,12 @@ hooks! {
     cuModuleUnload cuLibraryUnload => |call, handle| images::unload(call, handle.cast());
     cuLibraryGetModule cuLibraryGetKernel cuKernelGetFunction
         => |call, part, whole, ..| images::derive(&insistent(call), part.cast(), whole.cast());
+    // Each of these may be the first use of a kernel, which loads it.
+    cuFuncLoad cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig cuKernelGetAttribute cuKernelSetAttribute
+    cuKernelSetCacheConfig cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxPotentialBlockSize
+    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags cuOccupancyMaxPotentialBlockSizeWithFlags
+    cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxPotentialClusterSize cuOccupancyMaxActiveClusters
+    cuGraphUpload cuGraphUpload_ptsz => |call, ..| insistent(call).forward();
     cuModuleGetGlobal_v2 cuLibraryGetGlobal cuLibraryGetManaged
         => |call, _, _, handle, name| images::get_variable(&insistent(call), handle.cast(), name);
 
