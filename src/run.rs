@@ -15,14 +15,27 @@ use ulms_settings::{Amount, Engine, KernelNames, Settings, anchor_path, expand_p
 use crate::carried;
 use crate::files::check_writable;
 
+const XLA_ALLOCATOR: &str = "XLA_PYTHON_CLIENT_ALLOCATOR";
+
 /// Set for the program unless the user has set them.
-const FRAMEWORK_DEFAULTS: [(&str, &str); 3] = [
-    // JAX would take most of the card as one block, in which live and dead buffers look alike.
-    ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
-    ("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async"),
-    // NCCL would register a graph's buffers, and registered memory cannot be paged.
-    ("NCCL_GRAPH_REGISTER", "0"),
-];
+fn framework_defaults(engine: Engine) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let is_paged = engine == Engine::Paged;
+    // JAX takes its `bytes_limit` from what its pool preallocates, which the paged engine skips.
+    let preallocates = match is_paged && env::var_os(XLA_ALLOCATOR).is_none() {
+        true => "true",
+        false => "false",
+    };
+    let defaults = [
+        // JAX would take most of the card as one block, in which live and dead buffers look alike.
+        (XLA_ALLOCATOR, "cuda_async"),
+        ("XLA_PYTHON_CLIENT_PREALLOCATE", preallocates),
+        // So would TensorFlow, and it would never ask for more than was free at its start.
+        ("TF_GPU_ALLOCATOR", "cuda_malloc_async"),
+        // NCCL would register a graph's buffers, and registered memory cannot be paged.
+        ("NCCL_GRAPH_REGISTER", "0"),
+    ];
+    (defaults.into_iter()).filter(|(name, _)| env::var_os(name).is_none())
+}
 
 /// Run a CUDA program, paging to host memory what does not fit on the GPU
 #[derive(clap::Args)]
@@ -123,11 +136,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let program = &arguments.command[0];
     let error = Command::new(program)
         .args(&arguments.command[1..])
-        .envs(
-            FRAMEWORK_DEFAULTS
-                .into_iter()
-                .filter(|(name, _)| env::var_os(name).is_none()),
-        )
+        .envs(framework_defaults(settings.engine))
         .envs(options)
         .envs(stats.map(|path| (variable::STATS, path)))
         .envs(trace.map(|path| (variable::TRACE, path)))

@@ -72,6 +72,18 @@ fn options_beat_variables_and_variables_beat_defaults() {
 }
 
 #[test]
+fn jax_preallocates_only_where_that_is_skipped() {
+    let told = |options: &[&str], allocator: Option<&str>| {
+        let mut command = ulms(&[&["run"], options, &["printenv"]].concat());
+        command.args(["XLA_PYTHON_CLIENT_PREALLOCATE", "TF_GPU_ALLOCATOR"]);
+        succeed(command.envs(allocator.map(|it| ("XLA_PYTHON_CLIENT_ALLOCATOR", it))))
+    };
+    assert_eq!(told(&[], None), "true\ncuda_malloc_async");
+    assert_eq!(told(&[], Some("bfc")), "false\ncuda_malloc_async");
+    assert!(told(&["--engine", "unified"], None).starts_with("false"));
+}
+
+#[test]
 fn other_preloads_are_kept_and_ours_is_there_once() {
     let ours = succeed(&mut ulms(&["path", "preload"]));
     let mut nested = ulms(&["run", ULMS, "run", "printenv", "LD_PRELOAD"]);

@@ -62,7 +62,7 @@ static size_t free_memory(void) {
     size_t free, total, device_total;
     CHECK(cuMemGetInfo_v2(&free, &total));
     CHECK(cuDeviceTotalMem_v2(&device_total, 0));
-    REQUIRE(free <= total && total == device_total);
+    REQUIRE(free <= total && total <= device_total);
     return free;
 }
 
@@ -73,14 +73,38 @@ CASE(query, free_memory_is_within_the_budget, "special") {
     Tensor first = filled(2 * PIECE);
     REQUIRE(free_memory() == before - 2 * PIECE);
     Tensor rest = filled(free_memory());
-    REQUIRE(free_memory() == 0);
+    /* From here on the figure is one to slice work by. */
+    REQUIRE(free_memory() == BUDGET / 4);
     CUdeviceptr beyond;
     CHECK(cuMemAlloc_v2(&beyond, PIECE));
-    REQUIRE(free_memory() == 0);
+    REQUIRE(free_memory() == BUDGET / 4);
     CHECK(cuMemFree_v2(beyond));
     FINISH(rest);
     FINISH(first);
     REQUIRE(free_memory() == before);
+}
+
+/* A server wants a share of the total to be free, and fills what is left of that share with a cache. */
+CASE(query, a_cache_for_a_share_of_the_card, "special") {
+    size_t free, total;
+    CHECK(cuMemGetInfo_v2(&free, &total));
+    size_t share = total / 8 * 7;
+    REQUIRE(free >= share);
+    Tensor weights = filled(2 * PIECE), cache = filled(share - (total - free_memory()));
+    REQUIRE(4 * cache.count == BUDGET / 8 * 7 - 2 * PIECE);
+    FINISH(cache);
+    FINISH(weights);
+}
+
+CASE(query, free_memory_can_always_be_allocated, "special") {
+    CUdeviceptr blocks[64];
+    int count = 0;
+    for (size_t free; (free = free_memory()) > 0; count++) {
+        REQUIRE(count < 64);
+        CHECK(cuMemAlloc_v2(&blocks[count], free));
+    }
+    EXPECT(CUDA_ERROR_OUT_OF_MEMORY, cuMemAlloc_v2(&blocks[count], 2 * PIECE));
+    while (count > 0) CHECK(cuMemFree_v2(blocks[--count]));
 }
 
 static void begin_capture_with_scratch(void) {

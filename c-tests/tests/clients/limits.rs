@@ -53,6 +53,18 @@ fn taking_all_free_memory_does_not_page() {
 }
 
 #[test]
+fn a_cache_for_a_share_of_the_card_does_not_page() {
+    let run = paged("query/a_cache_for_a_share_of_the_card").succeed();
+    assert_eq!(run.counter("peak_host_bytes"), 0, "{run}");
+}
+
+#[test]
+fn free_memory_is_zero_only_at_the_host_limit() {
+    let run = paged("query/free_memory_can_always_be_allocated").env("ULMS_HOST_MEMORY", "64MiB");
+    assert!(run.succeed().stat("peak_allocated_bytes") >= BUDGET + 56 * MIB);
+}
+
+#[test]
 fn a_job_larger_than_the_card_needs_ulms_and_no_settings() {
     let small_card = || plain("launch/operands_larger_than_the_budget").driver("MEMORY", "48MiB");
     let run = small_card().finish();

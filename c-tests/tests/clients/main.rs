@@ -4,6 +4,7 @@ mod card;
 mod driver;
 mod extras;
 mod faults;
+mod frameworks;
 mod harness;
 mod limits;
 mod losses;

@@ -32,6 +32,7 @@ mod losses;
 mod modules;
 mod origins;
 mod paged;
+mod python;
 mod recorder;
 mod runtime;
 mod signals;

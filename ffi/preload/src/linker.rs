@@ -73,10 +73,14 @@ pub fn is_in_later_copy(address: *const c_void) -> bool {
     !own_export.is_null() && file_of(own_export) == file_of(address)
 }
 
-pub fn is_first_copy() -> bool {
+/// The first definition in the global scope, or null.
+pub fn find_first(name: &CStr) -> *mut c_void {
     // SAFETY: null names the program, whose handle searches the global scope in order.
-    let program = unsafe { libc::dlopen(std::ptr::null(), RTLD_LAZY) };
-    let first = find(program, OWN_EXPORT);
+    find(unsafe { libc::dlopen(std::ptr::null(), RTLD_LAZY) }, name)
+}
+
+pub fn is_first_copy() -> bool {
+    let first = find_first(OWN_EXPORT);
     first.is_null() || file_of(first) == file_of(is_first_copy as _)
 }
 

@@ -6,6 +6,7 @@ use super::call::{Call, Real};
 use super::required;
 use crate::blocks::span;
 use crate::driver::{Context, Result};
+use crate::framework::placement::is_placing_a_model;
 use crate::origins::is_for_communication;
 use crate::{paged, recorder, unified};
 
@@ -112,13 +113,17 @@ pub fn insistent(call: &Call<impl Real>) -> Call<impl Real> {
     Call::new(real, call.stream(std::ptr::null_mut()))
 }
 
-/// The total stays the card's, since PyTorch sizes its address reservations by it. What lies outside
-/// the budget looks as if another process had it, so nobody sizes a cache to a figure that would page.
-pub unsafe fn report_free(call: &Call<impl Real>, free: *mut usize) -> Result {
+/// The device's own total stays the card's, since PyTorch sizes its address reservations by that.
+pub unsafe fn report(call: &Call<impl Real>, free: *mut usize, total: *mut usize) -> Result {
     call.forward()?;
-    // SAFETY: null, or just written by the driver.
-    if let (Some(free), Some(context)) = (unsafe { free.as_mut() }, served_context()?) {
-        *free = paged::free_bytes(context, *free as u64)? as usize;
+    if let Some(context) = served_context()? {
+        let figures = paged::figures(context, is_placing_a_model())?;
+        for (output, figure) in [(free, figures.free), (total, figures.total)] {
+            // SAFETY: null, or just written by the driver.
+            if let Some(output) = unsafe { output.as_mut() } {
+                *output = figure as usize;
+            }
+        }
     }
     Ok(())
 }

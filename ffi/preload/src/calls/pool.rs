@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::call::{Call, Real};
 use super::{graph_memory, memory, required};
 use crate::driver::{Context, Result, Stream, output};
+use crate::origins::{XLA, is_called_from};
 use crate::paged::{self, Pool};
 use crate::runtime::lock;
 use crate::{driver, unified};
@@ -67,6 +68,9 @@ pub unsafe fn allocate(
             let address = unsafe { required(address) }?;
             *address = if unified::is_chosen() {
                 unified::allocate(context.owner_of_memory(), bytes)?
+            } else if paged::is_pool_warm_up(pool, bytes as u64) && is_called_from(XLA) {
+                // It frees this at once and untouched. Our pools gain nothing by that.
+                paged::allocate_in_order(context, stream, pool, 1)?
             } else {
                 paged::allocate_in_order(context, stream, pool, bytes as u64)?
             };
@@ -165,7 +169,7 @@ pub unsafe fn set_attribute(
         }
         CU_MEMPOOL_ATTR_RELEASE_THRESHOLD => {
             // SAFETY: this attribute is 64 bits wide, and the driver has just read the value.
-            paged::set_pool_caching(pool as Pool, unsafe { *value.cast::<u64>() } > 0)
+            paged::set_pool_threshold(pool as Pool, unsafe { *value.cast::<u64>() })
         }
         _ => {}
     }

@@ -3,6 +3,7 @@
 //! All of it works with no CUDA in the process.
 
 mod hooks;
+pub mod placement;
 mod pytorch;
 
 use std::ops::Range;

@@ -158,7 +158,7 @@ hooks! {
     cuMemPoolImportPointer cuExternalMemoryGetMappedBuffer => |call, address, ..| foreign::import(call, address);
     cuArrayCreate_v2 cuArray3DCreate_v2 cuMipmappedArrayCreate cuCtxSetLimit cuModuleGetFunction cuStreamCreate
     cuStreamCreateWithPriority cuEventCreate => |call, ..| insistent(call).forward();
-    cuMemGetInfo_v2 => |call, free, _| memory::report_free(call, free);
+    cuMemGetInfo_v2 => |call, free, total| memory::report(call, free, total);
 
     cuMemAddressReserve => |call, address, bytes, alignment, _, flags| virtual_memory::reserve(call, address, bytes, alignment, flags);
     cuMemAddressFree => |call, address, bytes| virtual_memory::unreserve(call, address, bytes);

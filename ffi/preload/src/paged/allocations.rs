@@ -6,7 +6,6 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::arena::Arena;
 use ulms_core::engine::Event;
 use ulms_core::epoch::enter;
-use ulms_core::paging::Tier;
 use ulms_core::tracker::{Allocation, Owner};
 
 use super::addresses::{ordinal_at, owns};
@@ -124,19 +123,6 @@ pub fn free(start: u64) -> Result {
     let placed = remove(gpu, freeable(start)?)?;
     lock(&gpu.space).deferred.push(placed);
     recycle_deferred(gpu)
-}
-
-/// What can still be allocated without paging, given the driver's count of free bytes.
-pub fn free_bytes(context: Context, free_on_card: u64) -> Result<u64> {
-    let gpu = gpu::get(context.device()?)?;
-    let _relaxed = RelaxedCapture::begin();
-    tidying::reclaim_finished(gpu, &mut lock(&gpu.space));
-    let engine = &gpu.device.lock().engine;
-    let idle = engine
-        .stock_bytes(Tier::Card)
-        .saturating_sub(engine.needed_bytes());
-    let in_budget = engine.frame_ceiling().saturating_sub(engine.needed_bytes());
-    Ok(in_budget.min(free_on_card + idle))
 }
 
 /// An allocation, as pointer queries show it.

@@ -59,6 +59,12 @@ pub fn look(device: &Device, space: &Space) -> Result<Card> {
     Ok(Card { held, free })
 }
 
+/// The most frames that the job could have, if it wanted them.
+pub fn attainable(device: &Device, space: &Space) -> Result<u64> {
+    let room = look(device, space)?.room();
+    Ok((room - room % device.page_bytes).min(device.lock().engine.frame_ceiling()))
+}
+
 /// Tells the engine how many frames it may have now.
 pub fn follow(device: &Device, space: &mut Space) -> Result {
     let card = look(device, space)?;

@@ -18,6 +18,7 @@ mod contexts;
 mod device;
 mod executor;
 mod faults;
+mod figures;
 mod flight;
 mod foreign;
 mod gpu;
@@ -59,10 +60,11 @@ mod worker;
 mod writes;
 
 pub use addresses::owns;
-pub use allocations::{Description, allocate, describe, free, free_bytes, is_vacant};
+pub use allocations::{Description, allocate, describe, free, is_vacant};
 pub use anchors::{anchor, anchor_for_graph, hold_for_graph, unanchor};
 pub use contexts::{Known, note as note_context};
 pub use faults::explain;
+pub use figures::figures;
 pub use foreign::Foreign;
 pub use mode::has_paged;
 pub use operation::{run, while_mapped};
@@ -80,4 +82,6 @@ pub use start::finish as finish_start;
 pub use supply::{block_created, block_dropped};
 pub use tidying::trim;
 pub use unpaged::{Retries, allocate_unpaged, with_room};
-pub use usage::{Pool, forget_pool, pool_usage, reset_pool_peak, set_pool_caching};
+pub use usage::{
+    Pool, forget_pool, is_pool_warm_up, pool_usage, reset_pool_peak, set_pool_threshold,
+};

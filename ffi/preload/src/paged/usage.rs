@@ -1,7 +1,7 @@
 //! What each stream-ordered pool has given out. All of it is Relaxed, since it publishes nothing.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::handles::HandleMap;
 use crate::statistics::count_up;
@@ -15,8 +15,8 @@ static POOLS: HandleMap<Arc<Counts>> = HandleMap::new();
 struct Counts {
     now: AtomicU64,
     peak: AtomicU64,
-    /// The program has asked the pool to keep what is freed.
-    is_caching: AtomicBool,
+    /// How much of what is freed the program has asked the pool to keep.
+    threshold: AtomicU64,
 }
 
 pub struct Usage {
@@ -43,7 +43,13 @@ pub fn count_free(pool: Pool, bytes: u64) {
 pub fn is_caching(pool: Pool) -> bool {
     POOLS
         .get(pool)
-        .is_some_and(|it| it.is_caching.load(Relaxed))
+        .is_some_and(|it| it.threshold.load(Relaxed) > 0)
+}
+
+/// Whether this is the pool's first allocation, and for just what it has been asked to keep.
+pub fn is_pool_warm_up(pool: Pool, bytes: u64) -> bool {
+    (POOLS.get(pool))
+        .is_some_and(|it| it.threshold.load(Relaxed) == bytes && it.peak.load(Relaxed) == 0)
 }
 
 pub fn pool_usage(pool: Pool) -> Usage {
@@ -57,8 +63,8 @@ pub fn reset_pool_peak(pool: Pool) {
     counts.peak.store(counts.now.load(Relaxed), Relaxed);
 }
 
-pub fn set_pool_caching(pool: Pool, is_caching: bool) {
-    counts(pool).is_caching.store(is_caching, Relaxed);
+pub fn set_pool_threshold(pool: Pool, bytes: u64) {
+    counts(pool).threshold.store(bytes, Relaxed);
 }
 
 pub fn forget_pool(pool: Pool) {
