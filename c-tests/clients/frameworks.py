@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import types
 from typing import Any
 
 MIB = 1 << 20
@@ -37,6 +38,36 @@ def placement() -> None:
 
 def preallocation() -> None:
     assert call("warm_up_pool", 96 * MIB) & 0xFF == 0
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.freed: list[int] = []
+
+    def malloc(self, size: int) -> int:
+        address = call("allocate", size)
+        assert address
+        return address
+
+    def free_all_blocks(self) -> None:
+        while self.freed:
+            assert call("release", self.freed.pop()) & 0xFF == 0
+
+
+def growing() -> None:
+    pool, module = Pool(), types.ModuleType("cupy.cuda.memory")
+    vars(module)["get_allocator"] = lambda: pool.malloc
+    sys.modules[module.__name__] = module
+    last = pool.malloc(4 * MIB)
+    for eighths in range(33, 57):
+        new = pool.malloc(eighths * MIB // 8)
+        pool.freed.append(last)
+        last = new
+
+
+def growing_with_no_pool() -> None:
+    for _ in range(24):
+        assert call("allocate", 4 * MIB)
 
 
 if __name__ == "__main__":

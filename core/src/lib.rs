@@ -25,6 +25,7 @@ pub mod roles;
 pub mod sampling;
 pub mod sharing;
 pub mod small_list;
+pub mod swelling;
 pub mod tables;
 pub mod tensor_map;
 pub mod tracker;

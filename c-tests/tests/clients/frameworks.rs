@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use ulms_c_tests::{Run, repository};
 
-use crate::harness::{BUDGET, MIB, library_named};
+use crate::harness::{BUDGET, MIB, check_all, library_named, paged};
 
 /// A case of `frameworks.py`, whose driver calls come from a library of that name.
 fn in_python(case: &str, library: &str) -> Run {
@@ -50,5 +50,46 @@ fn only_xla_has_its_preallocation_skipped() {
     assert_eq!(
         (peak("xla_cuda_plugin.so"), peak("libother.so")),
         (1, 96 * MIB)
+    );
+}
+
+fn with_pytorch_cache(case: &str) -> Run {
+    paged(&format!("cache/{case}")).env(
+        "STAND_IN_CACHING",
+        library_named("caching", "libc10_cuda.so"),
+    )
+}
+
+#[test]
+fn a_cache_whose_live_data_fits_pins_nothing() {
+    for run in [
+        with_pytorch_cache("growing"),
+        in_python("growing", "cupy/cuda/memory.so"),
+    ] {
+        let run = run.succeed();
+        assert_eq!(run.counter("peak_host_bytes"), 0, "{run}");
+    }
+}
+
+#[test]
+fn a_caller_that_would_not_try_again_is_never_refused() {
+    let runs = [
+        with_pytorch_cache("growing_in_a_private_pool"),
+        with_pytorch_cache("bypassed"),
+        in_python("growing_with_no_pool", "cupy/cuda/memory.so"),
+        in_python("growing", "libother.so"),
+    ];
+    check_all(runs.map(Run::succeed), |run| {
+        assert!(run.stat("peak_host_bytes") > 0, "{run}")
+    });
+}
+
+#[test]
+fn a_job_that_pages_keeps_its_cache() {
+    assert!(
+        with_pytorch_cache("of_a_job_that_pages")
+            .succeed()
+            .stat("bytes_out")
+            > 0
     );
 }

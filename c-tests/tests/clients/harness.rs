@@ -42,7 +42,8 @@ pub fn library(name: &str) -> CProgram {
 /// A library under the name of the one that it stands in for.
 pub fn library_named(source: &str, name: &str) -> PathBuf {
     static COPYING: Mutex<()> = Mutex::new(());
-    let (built, _copying) = (library(source).build(), COPYING.lock());
+    let built = library(source).arg(format!("-Wl,-soname,{name}")).build();
+    let _copying = COPYING.lock();
     let named = built.with_extension("named").join(name);
     let unfinished = named.with_extension(std::process::id().to_string());
     fs::create_dir_all(named.parent().unwrap()).unwrap();

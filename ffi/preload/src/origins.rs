@@ -58,6 +58,11 @@ impl Caller {
     pub fn is_in(&self, file: &str) -> bool {
         is_one_of(&[file], &self.file)
     }
+
+    /// Whether the path of its file has this in it.
+    pub fn is_under(&self, part: &str) -> bool {
+        self.file.path.to_string_lossy().contains(part)
+    }
 }
 
 /// The innermost `N`, from the inside out.

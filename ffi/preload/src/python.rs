@@ -1,6 +1,6 @@
 //! Looking into the CPython interpreter that called us, through its stable interface.
 //!
-//! Nothing here runs bytecode, which could run a signal handler and so lose its exception.
+//! Only compiled code is called, since bytecode could run a signal handler whose exception we would lose.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
@@ -47,6 +47,8 @@ functions! {
     PyEval_GetFrame: fn() -> Raw;
     PyObject_GetAttrString: fn(Raw, *const c_char) -> Raw;
     PyMapping_GetItemString: fn(Raw, *const c_char) -> Raw;
+    PyImport_GetModuleDict: fn() -> Raw;
+    PyObject_CallObject: fn(Raw, Raw) -> Raw;
     PyObject_Str: fn(Raw) -> Raw;
     PyUnicode_CompareWithASCIIString: fn(Raw, *const c_char) -> c_int;
 }
@@ -103,6 +105,13 @@ impl Python {
         self.own(borrowed)
     }
 
+    /// A module that has been imported.
+    pub fn module(&self, name: &CStr) -> Option<Object<'_>> {
+        // SAFETY: the lock is held.
+        self.share(unsafe { (self.PyImport_GetModuleDict)() })?
+            .item(name)
+    }
+
     /// The thread's Python frames, from the inside out.
     pub fn frames(&self) -> impl Iterator<Item = Object<'_>> {
         // SAFETY: the lock is held.
@@ -120,6 +129,13 @@ impl Object<'_> {
     pub fn item(&self, key: &CStr) -> Option<Self> {
         // SAFETY: the object is alive, and the key is a C string.
         (self.0).own(unsafe { (self.0.PyMapping_GetItemString)(self.1.as_ptr(), key.as_ptr()) })
+    }
+
+    /// Calls a method with no arguments.
+    pub fn call(&self, name: &CStr) -> Option<Self> {
+        let (method, none) = (self.attribute(name)?, std::ptr::null_mut());
+        // SAFETY: the method is alive, and null stands for no arguments.
+        (self.0).own(unsafe { (self.0.PyObject_CallObject)(method.1.as_ptr(), none) })
     }
 
     pub fn reads(&self, text: &CStr) -> bool {

@@ -6,6 +6,7 @@ use super::call::{Call, Real};
 use super::required;
 use crate::blocks::span;
 use crate::driver::{Context, Result};
+use crate::framework::caches;
 use crate::framework::placement::is_placing_a_model;
 use crate::origins::is_for_communication;
 use crate::{paged, recorder, unified};
@@ -38,7 +39,7 @@ fn allocate_in_engine(context: Context, bytes: usize) -> Result<u64> {
     if unified::is_chosen() {
         unified::allocate(context, bytes)
     } else {
-        paged::allocate(context, bytes as u64)
+        caches::allocate(context, bytes as u64)
     }
 }
 

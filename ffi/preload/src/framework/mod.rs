@@ -2,6 +2,7 @@
 //!
 //! All of it works with no CUDA in the process.
 
+pub mod caches;
 mod hooks;
 pub mod placement;
 mod pytorch;

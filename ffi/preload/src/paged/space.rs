@@ -7,6 +7,7 @@ use std::thread::ThreadId;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::arena::Arena;
+use ulms_core::swelling::Swelling;
 
 use super::contexts::Known;
 use super::memory::Memory;
@@ -16,6 +17,7 @@ pub struct Space {
     pub arena: Arena,
     /// Room on a nearly full card for what the start of paging needs of the driver.
     pub cushion: Option<Cushion>,
+    pub swelling: Swelling,
     /// Freed during a capture, when the device cannot be waited for.
     pub deferred: Vec<Range<u64>>,
     /// Freed in stream order, oldest first.
@@ -27,10 +29,11 @@ pub struct Space {
 
 impl Space {
     pub fn new(arena: Arena) -> Self {
-        let (cushion, deferred, pending, anchors, holds) = Default::default();
+        let (cushion, swelling, deferred, pending, anchors, holds) = Default::default();
         Self {
             arena,
             cushion,
+            swelling,
             deferred,
             pending,
             anchors,
