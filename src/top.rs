@@ -1,7 +1,6 @@
 //! `ulms top`: the user's running jobs, live.
 
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -11,14 +10,15 @@ use std::{fs, thread};
 use anyhow::{Context, Result};
 use comfy_table::ColumnConstraint;
 use console::{Term, truncate_str};
-use serde_json::Value;
-use ulms_settings::{Counters, Size};
+use serde_json::{Value, json};
+use ulms_settings::{Activity, Claim, Counters, FoundClaim, Size, users_processes};
 
 use crate::table;
 
 const REFRESH: Duration = Duration::from_secs(1);
-const HEADINGS: [&str; 11] = [
+const HEADINGS: [&str; 12] = [
     "PID",
+    "CARD",
     "ALLOCATED",
     "ON GPU",
     "BUDGET",
@@ -30,9 +30,9 @@ const HEADINGS: [&str; 11] = [
     "LAUNCHES/S",
     "COMMAND",
 ];
-/// On a terminal narrower than this, three columns make room for the command.
+/// On a terminal narrower than this, four columns make room for the command.
 const WIDE: u16 = 120;
-const ONLY_WHEN_WIDE: [&str; 3] = ["BUDGET", "STALLED", "LAUNCHES/S"];
+const ONLY_WHEN_WIDE: [&str; 4] = ["CARD", "BUDGET", "STALLED", "LAUNCHES/S"];
 
 /// Show your running jobs: their memory, traffic and stalls
 #[derive(clap::Args)]
@@ -53,6 +53,7 @@ struct Job {
     command: Vec<String>,
     /// A private copy, so `Relaxed` loads will do.
     counters: Counters,
+    claims: Vec<FoundClaim>,
     seen: Instant,
 }
 
@@ -89,15 +90,9 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
 }
 
 fn running_jobs() -> Result<Vec<Job>> {
-    let user = rustix::process::geteuid().as_raw();
-    let job = |entry: fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        entry
-            .metadata()
-            .ok()
-            .filter(|process| process.uid() == user)?;
+    let job = |pid| {
         let counters = Counters::of_process(pid)?;
-        let line = fs::read(entry.path().join("cmdline")).ok()?;
+        let line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
         let command = String::from_utf8_lossy(&line)
             .split_terminator('\0')
             .map(Into::into)
@@ -106,14 +101,20 @@ fn running_jobs() -> Result<Vec<Job>> {
             pid,
             command,
             counters,
+            claims: Claim::of_process(pid).collect(),
             seen: Instant::now(),
         })
     };
-    Ok(fs::read_dir("/proc")
-        .context("cannot list processes")?
-        .flatten()
-        .filter_map(job)
-        .collect())
+    let processes = users_processes().context("cannot list processes")?;
+    Ok(processes.filter_map(job).collect())
+}
+
+fn state(claim: &Claim) -> &'static str {
+    match claim.activity() {
+        Activity::Busy => "busy",
+        Activity::Idle => "idle",
+        Activity::Stopped => "stopped",
+    }
 }
 
 /// Rates are since `earlier`.
@@ -138,6 +139,15 @@ impl Job {
         let mut object: Value = serde_json::from_str(&self.counters.to_json())?;
         object["pid"] = self.pid.into();
         object["command"] = self.command.clone().into();
+        let card = |claim: &FoundClaim| {
+            json!({
+                "uuid": format!("{:032x}", claim.card()),
+                "state": state(claim),
+                "held_bytes": claim.held.load(Relaxed),
+                "wanted_bytes": claim.wanted.load(Relaxed),
+            })
+        };
+        object["cards"] = self.claims.iter().map(card).collect();
         Ok(object)
     }
 
@@ -155,6 +165,7 @@ impl Job {
         let percent = |nanoseconds| format!("{:.0}%", (nanoseconds as f64 / 1e7).min(100.0));
         [
             self.pid.to_string(),
+            self.short_cards(),
             size(&self.counters.allocated_bytes),
             size(&self.counters.device_bytes),
             size(&self.counters.budget_bytes),
@@ -175,6 +186,15 @@ impl Job {
             ),
             self.short_command(),
         ]
+    }
+
+    /// How the UUID of the card begins on which it has most, and what it is doing.
+    fn short_cards(&self) -> String {
+        let main = self.claims.iter().max_by_key(|it| it.held.load(Relaxed));
+        let more = if self.claims.len() > 1 { "+" } else { "" };
+        main.map_or("-".into(), |it| {
+            format!("{:04x}{more} {}", it.card() >> 112, state(it))
+        })
     }
 
     /// Without the program's folder, which would often fill the column.

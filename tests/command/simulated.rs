@@ -167,6 +167,7 @@ fn top_shows_a_job_while_it_lives() {
     let seen = seen.unwrap();
     assert_eq!(seen["budget_bytes"], 64 << 20);
     assert!(seen["lost_seconds"].as_f64() > Some(0.0), "{seen}");
+    assert!(seen["cards"][0]["held_bytes"].as_u64() > Some(0), "{seen}");
     let row = table
         .lines()
         .find(|line| line.trim_start().starts_with(&format!("{pid} ")))

@@ -95,3 +95,88 @@ CASE(sharing, a_stranger_takes_the_rest, "special") {
     finish();
     end_helper(stranger);
 }
+
+static void be_a_job(void (*action)(void)) {
+    Order order = take_order();
+    allocate(order.bytes);
+    REQUIRE(write(order.ready, "", 1) == 1);
+    /* SIGUSR1 has it check its data and end. */
+    sigset_t pending;
+    do action();
+    while (!sigpending(&pending) && !sigismember(&pending, SIGUSR1));
+    finish();
+}
+
+CASE(sharing, idle_job, "special") { be_a_job(rest); }
+CASE(sharing, busy_job, "special") { be_a_job(step); }
+
+static pid_t start_job(const char *name, size_t bytes) {
+    sigset_t signals;
+    REQUIRE(!sigemptyset(&signals) && !sigaddset(&signals, SIGUSR1) && !sigprocmask(SIG_BLOCK, &signals, NULL));
+    return start_helper(name, bytes);
+}
+
+static void finish_job(pid_t job) { REQUIRE(!kill(job, SIGUSR1) && exit_status_of(job) == 0); }
+
+CASE(sharing, an_idle_job_yields, "special") {
+    pid_t notebook = start_job("sharing/idle_job", 120 * MIB);
+    allocate(96 * MIB);
+    UNTIL(on_card() == 96 * MIB && on_host() < 2 * MIB, step);
+    finish_job(notebook);
+    finish();
+}
+
+/* What the simulated driver has on record for another process. */
+static size_t on_card_of(pid_t job) {
+    char path[4096];
+    size_t bytes = 0;
+    snprintf(path, sizeof path, "%s/0/%d", getenv("SIMULATED_CUDA_CARDS"), job);
+    FILE *file = fopen(path, "r");
+    REQUIRE(file && fread(&bytes, sizeof bytes, 1, file) == 1 && !fclose(file));
+    return bytes;
+}
+
+static pid_t workers[3];
+
+static bool all_have(size_t bytes) {
+    for (int i = 0; i < 3; i++)
+        if (on_card_of(workers[i]) < bytes) return false;
+    return on_card() >= bytes;
+}
+
+/* For a card of 160 MiB. */
+CASE(sharing, four_workers, "special") {
+    for (int i = 0; i < 3; i++) workers[i] = start_job("sharing/busy_job", 48 * MIB);
+    allocate(48 * MIB);
+    UNTIL(all_have(32 * MIB), step);
+    for (int i = 0; i < 3; i++) finish_job(workers[i]);
+    UNTIL(on_card() == 48 * MIB, step);
+    finish();
+}
+
+CASE(sharing, stopped_and_killed, "special") {
+    pid_t job = start_job("sharing/busy_job", 96 * MIB);
+    REQUIRE(!kill(job, SIGSTOP));
+    allocate(64 * MIB);
+    UNTIL(on_card() >= 28 * MIB, step);
+    step();
+    end_helper(job);
+    UNTIL(on_card() == 64 * MIB, step);
+    finish();
+}
+
+/* A context takes 16 MiB, and the first job has all the rest. */
+CASE(sharing, a_context_on_a_full_card, "special bare") {
+    pid_t first = start_job("sharing/idle_job", 112 * MIB);
+    enter_device(0);
+    allocate(16 * MIB);
+    finish();
+    leave();
+    finish_job(first);
+}
+
+CASE(sharing, stacks_on_a_card_that_another_fills, "special") {
+    pid_t first = start_job("sharing/idle_job", 128 * MIB);
+    pause_stream(gpu->stream, 0);
+    finish_job(first);
+}

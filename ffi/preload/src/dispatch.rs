@@ -18,6 +18,7 @@ pub fn submit(
     call: impl Fn() -> CUresult,
     describe: impl FnOnce() -> Work,
 ) -> Result {
+    paged::note_work();
     let pass = gate::enter();
     if !is_observed(&pass)
         && let status = call()

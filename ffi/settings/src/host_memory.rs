@@ -44,7 +44,12 @@ const CONTROLLERS: [Controller; 2] = [
 /// The bytes that this process could still take: the least of the machine's available memory and
 /// the room in each cgroup that holds the process.
 pub fn usable_host_memory() -> u64 {
-    usable_under(Path::new("/"))
+    usable_with(0)
+}
+
+/// The same if `pinned` bytes were given back, which may have been pinned in another cgroup.
+pub fn usable_with(pinned: u64) -> u64 {
+    usable_under(Path::new("/"), pinned)
 }
 
 /// How many ranks of this job run on this machine. At least 1.
@@ -63,14 +68,14 @@ fn most_ranks(list: &str) -> Option<u64> {
         .max()
 }
 
-fn usable_under(root: &Path) -> u64 {
+fn usable_under(root: &Path, pinned: u64) -> u64 {
     let meminfo = read_to_string(root.join("proc/meminfo")).unwrap_or_default();
     let machine = field(&meminfo, "MemAvailable:").map_or_else(free_memory, |kib| kib << 10);
     let memberships = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     CONTROLLERS
         .iter()
-        .filter_map(|controller| controller.least_room(root, &memberships))
-        .fold(machine, u64::min)
+        .filter_map(|controller| controller.least_room(root, &memberships, pinned))
+        .fold(machine + pinned, u64::min)
 }
 
 /// For sandboxes with no `/proc`. It leaves out the page cache, so it errs low.
@@ -84,7 +89,7 @@ fn free_memory() -> u64 {
 impl Controller {
     /// A container may see only its own group, at the top of the mount, while its membership
     /// gives the host's path. Walking up past folders that are missing covers that too.
-    fn least_room(&self, root: &Path, memberships: &str) -> Option<u64> {
+    fn least_room(&self, root: &Path, memberships: &str, pinned: u64) -> Option<u64> {
         let group = memberships.lines().find_map(|line| {
             let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
             controllers
@@ -95,11 +100,11 @@ impl Controller {
         let mount = root.join(self.mount);
         Path::new(group)
             .ancestors()
-            .filter_map(|group| self.room(&mount.join(group)))
+            .filter_map(|group| self.room(&mount.join(group), pinned))
             .min()
     }
 
-    fn room(&self, group: &Path) -> Option<u64> {
+    fn room(&self, group: &Path, pinned: u64) -> Option<u64> {
         let number = |file: &str| {
             read_to_string(group.join(file))
                 .ok()?
@@ -109,8 +114,14 @@ impl Controller {
         };
         let limit = self.limits.iter().filter_map(|file| number(file)).min()?;
         let stat = read_to_string(group.join("memory.stat")).unwrap_or_default();
-        let cache = self.cache.iter().filter_map(|key| field(&stat, key)).sum();
-        Some(limit.saturating_sub(number(self.usage).unwrap_or(0).saturating_sub(cache)))
+        let cache: u64 = self.cache.iter().filter_map(|key| field(&stat, key)).sum();
+        Some(
+            limit.saturating_sub(
+                number(self.usage)
+                    .unwrap_or(0)
+                    .saturating_sub(cache + pinned),
+            ),
+        )
     }
 }
 
@@ -129,6 +140,10 @@ mod tests {
     use super::*;
 
     fn usable_with(files: &[(&str, &str)]) -> u64 {
+        usable_beside(0, files)
+    }
+
+    fn usable_beside(pinned: u64, files: &[(&str, &str)]) -> u64 {
         let root = tempfile::tempdir().unwrap();
         let meminfo = ("proc/meminfo", "MemFree: 1 kB\nMemAvailable:    100 kB\n");
         for (name, text) in files.iter().chain([&meminfo]) {
@@ -136,7 +151,7 @@ mod tests {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, text).unwrap();
         }
-        usable_under(root.path())
+        usable_under(root.path(), pinned)
     }
 
     #[test]
@@ -170,6 +185,20 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
         ]);
         assert_eq!(usable, 7000);
+    }
+
+    #[test]
+    fn what_jobs_have_pinned_counts_as_usable_within_the_groups_limit() {
+        let group = [
+            ("proc/self/cgroup", "0::/job\n"),
+            ("sys/fs/cgroup/job/memory.max", "9000\n"),
+            ("sys/fs/cgroup/job/memory.current", "5000\n"),
+        ];
+        assert_eq!(usable_beside(1 << 10, &[]), 101 << 10);
+        assert_eq!(
+            [1000, 50_000].map(|it| usable_beside(it, &group)),
+            [5000, 9000]
+        );
     }
 
     #[test]

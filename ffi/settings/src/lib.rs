@@ -4,16 +4,20 @@
 //! cannot disagree. This crate is linked into users' processes: it depends on `libc` alone.
 
 mod amount;
+mod claims;
 mod counters;
 mod host_memory;
 mod kernel_names;
+mod memfd;
 mod output_path;
 mod published;
 mod settings;
 
 pub use amount::{Amount, Size};
+pub use claims::{Activity, Claim, FoundClaim, Moment};
 pub use counters::Counters;
 pub use host_memory::usable_host_memory;
 pub use kernel_names::KernelNames;
+pub use memfd::users_processes;
 pub use output_path::{anchor_path, expand_path};
 pub use settings::{Analysis, Engine, LogLevel, Packing, Problem, Settings, variable};

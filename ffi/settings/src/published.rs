@@ -1,17 +1,10 @@
 //! Counters that `ulms top` can read from outside the process.
-//!
-//! They live in a named memfd that the process keeps open. A reader finds it under
-//! `/proc/PID/fd`, so the kernel decides who may look, and nothing outlives the process.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::ffi::OsStrExt;
+use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::Counters;
+use crate::{Counters, memfd};
 
 /// The layout is [`Counters`], then the owner's process id. The number rises with each change to it,
 /// other than a counter added at the end.
@@ -28,46 +21,15 @@ impl Counters {
 
     /// A copy of what process `pid` has published, if it has and the caller may see it.
     pub fn of_process(pid: u32) -> Option<Self> {
-        let wanted = [b"/memfd:", NAME.to_bytes(), b" (deleted)"].concat();
-        fs::read_dir(format!("/proc/{pid}/fd"))
-            .ok()?
-            .filter_map(|entry| Some(entry.ok()?.path()))
-            .filter(|link| {
-                fs::read_link(link).is_ok_and(|name| name.as_os_str().as_bytes() == wanted)
-            })
-            .find_map(|link| read_owned(&File::open(link).ok()?, own_view_of(pid)))
+        memfd::links(pid, NAME)
+            .find_map(|link| read_owned(&File::open(link).ok()?, memfd::own_view_of(pid)))
     }
 }
 
 fn map_shared() -> Option<&'static Counters> {
-    // SAFETY: `NAME` is a C string. The raw call needs no particular version of glibc.
-    let descriptor =
-        unsafe { libc::syscall(libc::SYS_memfd_create, NAME.as_ptr(), libc::MFD_CLOEXEC) };
-    // SAFETY: the descriptor was just opened, and nothing else owns it.
-    let first = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor as i32) })?;
-    // A clone is numbered from 3, so it cannot stand in for a standard stream that was closed.
-    let mut file = first.try_clone().ok()?;
-    drop(first);
-    file.write_all(&[&[0; COUNTERS_BYTES][..], &std::process::id().to_ne_bytes()].concat())
-        .ok()?;
-    let access = libc::PROT_READ | libc::PROT_WRITE;
-    // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
-    let start = unsafe {
-        libc::mmap(
-            ptr::null_mut(),
-            COUNTERS_BYTES,
-            access,
-            libc::MAP_SHARED,
-            file.as_raw_fd(),
-            0,
-        )
-    };
-    if start == libc::MAP_FAILED {
-        return None;
-    }
-    std::mem::forget(file);
+    let contents = [&[0; COUNTERS_BYTES][..], &std::process::id().to_ne_bytes()].concat();
     // SAFETY: the mapping is page-aligned, zeroed, large enough and never removed.
-    Some(unsafe { &*start.cast() })
+    memfd::publish(NAME, &contents).map(|start| unsafe { start.cast().as_ref() })
 }
 
 /// A forked child inherits the file; the owner's id keeps it from being listed as a job.
@@ -82,21 +44,6 @@ fn read_owned(file: &File, owner: u32) -> Option<Counters> {
         counter.store(u64::from_ne_bytes(*word), Relaxed);
     }
     (recorded_owner == owner.to_ne_bytes()).then_some(counters)
-}
-
-/// The id that a process has for itself, which differs from ours for it if it is in a container.
-fn own_view_of(pid: u32) -> u32 {
-    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| {
-            line.strip_prefix("NSpid:")?
-                .split_whitespace()
-                .last()?
-                .parse()
-                .ok()
-        })
-        .unwrap_or(pid)
 }
 
 #[cfg(test)]

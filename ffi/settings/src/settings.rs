@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::host_memory::{local_ranks, usable_host_memory};
+use crate::host_memory::{local_ranks, usable_host_memory, usable_with};
 use crate::{Amount, KernelNames};
 
 /// The names of the variables.
@@ -212,6 +212,23 @@ impl Settings {
         let amount = self.host_memory.unwrap_or(DEFAULT_HOST_MEMORY);
         amount.of(usable_host_memory()) / local_ranks()
     }
+
+    /// The same, if the user's other jobs give back what they have `pinned`.
+    pub fn host_limit_after(&self, pinned: u64) -> u64 {
+        match self.host_memory {
+            Some(_) => self.host_limit(),
+            None => DEFAULT_HOST_MEMORY.of(usable_with(pinned)) / local_ranks(),
+        }
+    }
+
+    /// The most that the user's jobs may pin together, given what they have `pinned` by now. `None`
+    /// for a job with a limit of its own.
+    pub fn shared_host_limit(&self, pinned: u64) -> Option<u64> {
+        self.host_memory.is_none().then(|| {
+            let whole = usable_with(pinned);
+            pinned + usable_host_memory().saturating_sub(whole - DEFAULT_HOST_MEMORY.of(whole))
+        })
+    }
 }
 
 struct Reader<'a> {
@@ -294,6 +311,14 @@ mod tests {
             map_all_for: KernelNames::default(),
         };
         assert_eq!((settings, problems), (expected, vec![]));
+    }
+
+    #[test]
+    fn jobs_share_the_default_host_limit_and_no_other() {
+        let pinned = 100 * usable_host_memory();
+        let limit = |settings: Settings| settings.shared_host_limit(pinned);
+        assert!(limit(Settings::default()).unwrap() < pinned + usable_host_memory() / 10 * 9);
+        assert_eq!(limit(read(&[(variable::HOST_MEMORY, "2G")]).0), None);
     }
 
     #[test]

@@ -55,6 +55,10 @@ exports! {
         let context = if context.is_null() { c.top_context() } else { context };
         give(output, || c.owner(context).map(|_| 3020))
     };
+    cuCtxSetLimit 3010 => |c, limit, _| {
+        valid(limit.0 == 0)?;
+        c.current().and_then(|owner| c.grow_stacks(owner))
+    };
     cuCtxSynchronize 2000 => |c| c.synchronize_context();
     cuCtxRecordEvent 12050 => |c, context, event| c.record_context_event(context, event);
     cuCtxEnablePeerAccess 4000 => |c, peer, flags| {

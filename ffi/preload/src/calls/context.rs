@@ -1,4 +1,4 @@
-//! The start of the driver, and the ends of contexts.
+//! The start of the driver, and the beginnings and ends of contexts.
 
 use cuda_sys_shim::cuda::*;
 
@@ -11,6 +11,10 @@ pub fn initialize(call: &Call<impl Real>) -> Result {
     linker::find_all_in_driver();
     statistics::counters();
     Ok(())
+}
+
+pub fn create(call: &Call<impl Real>, device: CUdevice) -> Result {
+    paged::make_context(device, || call.forward())
 }
 
 pub fn synchronize(call: &Call<impl Real>) -> Result {

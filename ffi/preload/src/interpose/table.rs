@@ -17,6 +17,8 @@ hooks! {
     cuGetProcAddress cuGetProcAddress_v2 => |call, name, found, ..| get_proc_address(HOOKS, call, name, found);
     cuInit => |call, _| context::initialize(call);
 
+    cuDevicePrimaryCtxRetain cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4
+        => |call, .., device| context::create(&insistent(call), device);
     cuCtxDestroy cuCtxDestroy_v2 => |call, target| context::destroy(call, target);
     cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 => |call, device| context::release_primary(call, device);
     cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 => |call, device| context::reset_primary(call, device);

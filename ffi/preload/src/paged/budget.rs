@@ -1,4 +1,4 @@
-//! Keeping a GPU's budget to what the card has room for.
+//! Keeping a GPU's budget to what the card has room for, and to the job's share of that.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -7,13 +7,14 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::arena::GRANULE;
 use ulms_core::engine::Event;
 use ulms_core::paging::Tier;
-use ulms_core::sharing;
+use ulms_core::sharing::{self, Stake};
+use ulms_settings::Activity;
 
-use super::contexts;
 use super::device::Device;
 use super::memory::Memory;
 use super::patience::{PATIENCE, poll_until};
 use super::space::{Cushion, Space};
+use super::{contexts, neighbours};
 use crate::driver::{self, Result};
 use crate::gate::GATE;
 use crate::statistics::counters;
@@ -21,17 +22,37 @@ use crate::statistics::counters;
 /// Enough for two small modules, a few streams and page tables.
 const MOST_CUSHION_BYTES: u64 = 32 << 20;
 
+/// The most that other jobs are given at a time, so that they have some before all of its slots are pinned.
+const MOST_YIELDED_BYTES: u64 = 1 << 30;
+
 /// The card at one moment.
 pub struct Card {
     /// Our frames.
     pub held: u64,
     /// What could be added to them.
     pub free: u64,
+    /// The other jobs that would give way.
+    pub others: Vec<Stake>,
 }
 
 impl Card {
     pub fn room(&self) -> u64 {
         self.held + self.free
+    }
+
+    pub fn held_by_others(&self) -> u64 {
+        self.others.iter().map(|it| it.held).sum()
+    }
+
+    /// `None` if there is room for all, or nobody to share with.
+    fn share(&self, wanted: u64, is_busy: bool) -> Option<u64> {
+        let own = Stake {
+            held: self.held,
+            wanted,
+            is_busy,
+        };
+        let stakes = [&[own], self.others.get(..).filter(|it| !it.is_empty())?].concat();
+        Some(sharing::divide(&stakes, self.free)?[0])
     }
 }
 
@@ -56,12 +77,15 @@ pub fn look(device: &Device, space: &Space) -> Result<Card> {
         Some(_) => free?,
         None => free?.saturating_sub(cushion_bytes(device)),
     };
-    Ok(Card { held, free })
+    let others = neighbours::stakes_beside(device.claim);
+    Ok(Card { held, free, others })
 }
 
-/// The most frames that the job could have, if it wanted them.
-pub fn attainable(device: &Device, space: &Space) -> Result<u64> {
-    let room = look(device, space)?.room();
+/// The most frames that the job could have, if it wanted them. `counts_idle` adds what idle jobs would yield.
+pub fn attainable(device: &Device, space: &Space, counts_idle: bool) -> Result<u64> {
+    let mut card = look(device, space)?;
+    card.others.retain(|it| counts_idle && !it.is_busy);
+    let room = card.share(u64::MAX, true).unwrap_or(0).max(card.room());
     Ok((room - room % device.page_bytes).min(device.lock().engine.frame_ceiling()))
 }
 
@@ -78,10 +102,22 @@ pub fn follow(device: &Device, space: &mut Space) -> Result {
         // The reserve was left when paging began. Whoever has taken it gets no more that way.
         limit = limit.max(card.held.min(engine.frame_budget()));
     }
+    let claim = device.claim;
+    let claimed = claim
+        .wanted
+        .fetch_max(wanted + withheld, Relaxed)
+        .max(wanted + withheld);
+    if let Some(share) = card.share(claimed, claim.activity() != Activity::Idle) {
+        let kept = card.held.saturating_sub(MOST_YIELDED_BYTES);
+        limit = limit.min(share.saturating_sub(withheld).max(kept));
+    }
     let budget = (limit + engine.charged_bytes()).min(device.ceiling);
     let does_fit = engine.needed_bytes() <= limit.min(engine.frame_ceiling());
     control.apply(Event::Limited(limit));
     drop(control);
+    if limit < wanted || room == 0 {
+        neighbours::ask_for_room(claim);
+    }
     let change = budget.wrapping_sub(device.budget.swap(budget, Relaxed));
     counters().budget_bytes.fetch_add(change, Relaxed);
     let is_nearly_full = wanted > 0 && wanted + sharing::reserve(room) > room;

@@ -17,7 +17,7 @@ fn needed_and_room(Gpu { device, .. }: &Gpu, space: &Space, bytes: u64) -> Resul
     let _relaxed = RelaxedCapture::begin();
     match needed <= held {
         true => Ok((needed, held)),
-        false => Ok((needed, budget::attainable(device, space)?)),
+        false => Ok((needed, budget::attainable(device, space, false)?)),
     }
 }
 

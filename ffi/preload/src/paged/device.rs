@@ -13,6 +13,7 @@ use ulms_core::paging::{Access, Operation, Ticket, Touch};
 use ulms_core::ring::{PopError, PushError, Ring};
 use ulms_core::small_list::SmallList;
 use ulms_core::tuning::TUNING;
+use ulms_settings::Claim;
 
 use super::lanes::Fence;
 use super::packing::Buffer;
@@ -51,6 +52,7 @@ pub struct Device {
     /// Its part of the statistics' budget. Relaxed: the lock of its space orders the changes.
     pub budget: AtomicU64,
     pub tiers: Tiers,
+    pub claim: &'static Claim,
     pub latches: Arc<Latches>,
     /// The context of the packing kernels, and their buffers if they could be loaded.
     pub buffers: Mutex<Option<(Context, Vec<Buffer>)>>,
@@ -98,6 +100,7 @@ impl Device {
         ordinal: CUdevice,
         [page_bytes, ceiling, card_bytes]: [u64; 3],
         tiers: Tiers,
+        claim: &'static Claim,
     ) -> Self {
         let packing = match settings().packing {
             ulms_settings::Packing::Auto => Packing::Auto,
@@ -114,6 +117,7 @@ impl Device {
             withheld: AtomicU64::new(0),
             budget: AtomicU64::new(0),
             tiers,
+            claim,
             latches: engine.latches(),
             buffers: Mutex::default(),
             waiters: AtomicUsize::new(0),

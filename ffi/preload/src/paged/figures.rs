@@ -24,7 +24,7 @@ pub fn figures(context: Context, counts_host: bool) -> Result<Figures> {
     let (device, _relaxed) = (&gpu.device, RelaxedCapture::begin());
     let mut space = lock(&gpu.space);
     tidying::reclaim_finished(gpu, &mut space);
-    let room = budget::attainable(device, &space)?;
+    let room = budget::attainable(device, &space, true)?;
     drop(space);
     let control = device.lock();
     let (needed, slots) = (

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use cuda_sys_shim::cuda::*;
 use ulms_settings::Size;
 
-use super::tiers::HOST_LIMIT;
+use super::tiers::host_limit;
 use crate::statistics::counters;
 
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ fn explanation(limit: Limit) -> String {
         Limit::Host => format!(
             "an allocation would pass the host limit of {} ({pinned} pinned); raise it with \
              --host-memory or ULMS_HOST_MEMORY",
-            Size(*HOST_LIMIT)
+            Size(host_limit())
         ),
         Limit::System => format!(
             "the system will pin no more than {pinned}; free some host memory, or raise the \

@@ -31,6 +31,7 @@ mod link;
 pub mod mappings;
 mod memory;
 mod mode;
+mod neighbours;
 mod operands;
 mod operation;
 mod packing;
@@ -81,9 +82,10 @@ pub use serving::{
 };
 pub use space::Anchor;
 pub use start::finish as finish_start;
+pub use steward::note_work;
 pub use supply::{block_created, block_dropped};
 pub use tidying::trim;
-pub use unpaged::{Retries, allocate_unpaged, with_room};
+pub use unpaged::{Retries, allocate_unpaged, make_context, with_room};
 pub use usage::{
     Pool, forget_pool, is_pool_warm_up, pool_usage, reset_pool_peak, set_pool_threshold,
 };

@@ -15,8 +15,8 @@ use super::gpu::{self, Gpu};
 use super::space::Space;
 use super::tiers::Tiers;
 use super::{
-    allocations, budget, contexts, faults, lanes, memory, mode, patience, pools, registration,
-    steward, supply, tidying, waiting, worker,
+    allocations, budget, contexts, faults, lanes, memory, mode, neighbours, patience, pools,
+    registration, steward, supply, tidying, waiting, worker,
 };
 use crate::blocks;
 use crate::driver::{self, Context, RelaxedCapture, Result, Stream, device_attribute};
@@ -83,7 +83,8 @@ fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu
     let addresses = addresses::addresses_of(ordinal)
         .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
     let aliases = addresses.end - (addresses.end - addresses.start) / 4;
-    let tiers = Tiers::new(ordinal, page_bytes, aliases..addresses.end)
+    let claim = neighbours::claim_on(ordinal);
+    let tiers = Tiers::new(ordinal, page_bytes, aliases..addresses.end, claim)
         .map_err(|_| "the driver cannot map host memory into it")?;
     log!(
         Info,
@@ -92,7 +93,7 @@ fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu
         Size(page_bytes),
         addresses.start
     );
-    let device = Device::new(ordinal, [page_bytes, ceiling, total], tiers);
+    let device = Device::new(ordinal, [page_bytes, ceiling, total], tiers, claim);
     if GATE.is_paging() {
         device.tell([Event::PagingBegan, Event::EarlierWorkFinished]);
     }
@@ -138,6 +139,8 @@ pub fn open_to_devices(owner: CUdevice, peers: impl IntoIterator<Item = CUdevice
 
 /// An event recorded later would become part of the graph.
 pub fn before_capture() {
+    // So would a steward's look at the whole context, which it takes under this lock.
+    drop(mode::transitions());
     waiting::close_lanes(|_| true);
 }
 

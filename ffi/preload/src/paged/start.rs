@@ -43,6 +43,14 @@ pub fn finish() -> bool {
     }
 }
 
+/// The same, with no wait for that work.
+pub fn finish_if_quiet() {
+    let is_quiet = (mode::transitions().start.as_mut()).is_some_and(has_passed_barrier);
+    if is_quiet {
+        finish();
+    }
+}
+
 #[cold]
 fn try_to_finish() -> bool {
     let _hold = crate::losses::Hold::begin(crate::losses::Purpose::Preparing);

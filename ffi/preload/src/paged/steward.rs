@@ -1,21 +1,41 @@
 //! Each GPU's second thread, which changes the budget when the card changes and the program makes
 //! no call. It pins and waits, which the worker must not.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once};
 use std::time::{Duration, Instant};
 
 use ulms_core::paging::Tier;
+use ulms_settings::Activity;
 
-use super::gpu::Gpu;
+use super::device::Device;
+use super::gpu::{self, Gpu};
 use super::patience::{self, begin_exit, is_exiting, poll_until};
-use super::{budget, contexts, supply};
+use super::{budget, contexts, start, supply, tidying, waiting};
 use crate::driver::{RelaxedCapture, Result};
 use crate::runtime;
+use crate::statistics::counters;
 
 /// Between rounds. A job that fits makes no driver call in them.
 const PAUSE: Duration = Duration::from_millis(100);
 
+/// How long another job's request for room stands.
+const ASKING: Duration = Duration::from_secs(1);
+/// A claim is the peak of this many rounds, so that shares do not follow each allocation and free.
+const ROUNDS_OF_A_PEAK: u64 = 10;
+
 static ROUND: Mutex<()> = Mutex::new(());
+
+/// The program has queued work since a steward last looked. Relaxed: it is only a hint.
+static HAS_WORKED: AtomicBool = AtomicBool::new(false);
+
+/// It writes once a round, so that launching threads do not contend.
+#[inline]
+pub fn note_work() {
+    if !HAS_WORKED.load(Relaxed) {
+        HAS_WORKED.store(true, Relaxed);
+    }
+}
 
 /// While the guard lives, no steward is in the driver. It comes before every other lock.
 pub fn keep_out() -> MutexGuard<'static, ()> {
@@ -39,14 +59,52 @@ extern "C" fn stop() {
 }
 
 fn run(gpu: &'static Gpu) {
+    let mut watch = Watch::default();
     while !is_exiting() && !runtime::is_broken() {
         std::thread::sleep(PAUSE);
         runtime::guard((), || {
-            if supply::is_short(&gpu.device.lock().engine) {
+            let is_short = watch.update_claim(&gpu.device);
+            if is_short || gpu.device.claim.asked.is_within(ASKING) {
                 // The next round tries again.
                 let _ = rebudget(gpu);
             }
         });
+    }
+}
+
+/// What the program has been seen to do. Relaxed throughout, as statistics and claims are.
+#[derive(Default)]
+struct Watch {
+    allocated: u64,
+    rounds: u64,
+    most_wanted: u64,
+}
+
+impl Watch {
+    /// True if the job lacks frames.
+    fn update_claim(&mut self, device: &Device) -> bool {
+        let control = device.lock();
+        let (wanted, is_short) = (
+            control.engine.wanted_bytes(),
+            supply::is_short(&control.engine),
+        );
+        drop(control);
+        let (claim, allocated) = (device.claim, counters().allocated_bytes.load(Relaxed));
+        claim.alive.mark();
+        let has_allocated = std::mem::replace(&mut self.allocated, allocated) != allocated;
+        if HAS_WORKED.swap(false, Relaxed) || has_allocated {
+            gpu::all().for_each(|gpu| gpu.device.claim.active.mark());
+        }
+        self.most_wanted = self.most_wanted.max(wanted + device.withheld.load(Relaxed));
+        self.rounds += 1;
+        if self.rounds.is_multiple_of(ROUNDS_OF_A_PEAK) {
+            claim
+                .wanted
+                .store(std::mem::take(&mut self.most_wanted), Relaxed);
+        } else {
+            claim.wanted.fetch_max(self.most_wanted, Relaxed);
+        }
+        is_short
     }
 }
 
@@ -66,11 +124,21 @@ fn rebudget(gpu: &'static Gpu) -> Result {
         return Ok(());
     };
     let frames = || device.lock().engine.stock_bytes(Tier::Card);
-    let before = frames();
+    let (before, is_idle) = (frames(), device.claim.activity() == Activity::Idle);
+    if is_idle {
+        tidying::reclaim_finished(gpu, &mut space);
+    }
     contexts::on(device.ordinal)?.within(|| {
         budget::follow(device, &mut space)?;
         supply::provide(gpu, &mut space, &(0..0))
     })?;
+    drop(space);
+    let budget = device.lock().engine.frame_budget();
+    if is_idle && frames() > budget {
+        // No launch will come to do these, and until then its pages stay put.
+        start::finish_if_quiet();
+        waiting::close_lanes(|_| true);
+    }
     if frames() > before {
         // A job that makes no launch must stop paging too.
         device.tidy_soon();

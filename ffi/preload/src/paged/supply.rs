@@ -17,7 +17,7 @@ use super::limits::{self, Limit};
 use super::patience::POLL;
 use super::space::Space;
 use super::tiers::host_room;
-use super::{budget, contexts, mode, tables};
+use super::{budget, contexts, mode, neighbours, tables};
 use crate::driver::{RelaxedCapture, Result};
 use crate::gate::GATE;
 use crate::runtime::lock;
@@ -119,9 +119,13 @@ pub fn provide(gpu: &'static Gpu, space: &mut Space, range: &Range<u64>) -> Resu
         let (on_card, ordinal) = (Size(frames + engine.charged_bytes()), device.ordinal);
         drop(control);
         if !mode::has_paged() {
+            let sharing = match neighbours::stakes_beside(device.claim).is_empty() {
+                true => "",
+                false => ", which it shares with your other jobs",
+            };
             log!(
                 Warn,
-                "the job has outgrown {on_card} on GPU {ordinal}; paging to host memory"
+                "the job has outgrown {on_card} on GPU {ordinal}{sharing}; paging to host memory"
             );
         }
         mode::begin_paging();

@@ -3,18 +3,27 @@
 use std::ops::Range;
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::engine::{Engine, Event};
 use ulms_core::paging::Tier;
+use ulms_settings::Claim;
 
 use super::foreign::{Foreign, ForeignRange};
 use super::gpu::{self, Gpu};
 use super::limits::{self, Limit};
-use super::{budget, registration, start, supply, tidying, waiting};
+use super::{budget, neighbours, registration, start, supply, tidying, waiting};
 use crate::driver::{Context, RelaxedCapture, Result};
 use crate::gate::GATE;
-use crate::runtime::lock;
+use crate::runtime::{lock, settings};
+
+/// More than a context takes on any card so far.
+const CONTEXT_BYTES: u64 = 1 << 30;
+/// Other jobs answer in their stewards' rounds.
+const NEIGHBOUR_POLL: Duration = Duration::from_millis(50);
+/// One that begins to page must first pin memory and compile our kernels.
+const NEIGHBOUR_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Bytes that frames do without, for as long as this lives.
 struct Charge {
@@ -44,6 +53,9 @@ impl Charge {
             // If running kernels hold the frames, the worker sheds them later.
             waiting::until_none(gpu, surplus)?;
         }
+        wait_for_neighbours(gpu.device.claim, || {
+            budget::look(&gpu.device, &lock(&gpu.space)).map_or(true, |it| it.free >= on_card)
+        });
         Ok(charge)
     }
 }
@@ -58,6 +70,44 @@ impl Drop for Charge {
     }
 }
 
+/// Asks the other jobs on the card for room until `is_done`. Gives up once they stop giving any.
+fn wait_for_neighbours(claim: &Claim, mut is_done: impl FnMut() -> bool) {
+    let held = || {
+        neighbours::stakes_beside(claim)
+            .iter()
+            .map(|it| it.held)
+            .sum::<u64>()
+    };
+    let (mut least_held, mut last_progress) = (held(), Instant::now());
+    let is_alone = least_held == 0;
+    while !is_alone && last_progress.elapsed() < NEIGHBOUR_PATIENCE && !is_done() {
+        let now_held = held();
+        if now_held < least_held {
+            (least_held, last_progress) = (now_held, Instant::now());
+        }
+        claim.alive.mark();
+        claim.active.mark();
+        neighbours::ask_for_room(claim);
+        std::thread::sleep(NEIGHBOUR_POLL);
+    }
+}
+
+/// Makes a context, for which the other jobs on a full card make way.
+pub fn make_context(ordinal: CUdevice, create: impl Fn() -> Result) -> Result {
+    let mut outcome = create();
+    if outcome == Err(CUDA_ERROR_OUT_OF_MEMORY) && settings().engine == ulms_settings::Engine::Paged
+    {
+        let claim = neighbours::claim_on(ordinal);
+        wait_for_neighbours(claim, || {
+            claim.wanted.fetch_max(CONTEXT_BYTES, Relaxed);
+            outcome = create();
+            outcome != Err(CUDA_ERROR_OUT_OF_MEMORY)
+        });
+        claim.wanted.store(0, Relaxed);
+    }
+    outcome
+}
+
 /// Makes room for an allocation of the driver's.
 fn charge(ordinal: CUdevice, bytes: u64) -> Result<Option<Charge>> {
     let Ok(gpu) = gpu::get(ordinal) else {
@@ -65,7 +115,8 @@ fn charge(ordinal: CUdevice, bytes: u64) -> Result<Option<Charge>> {
     };
     let _relaxed = RelaxedCapture::begin();
     // The driver will refuse more than the card has, and nothing need be paged out for that.
-    if bytes > budget::look(&gpu.device, &lock(&gpu.space))?.room() {
+    let card = budget::look(&gpu.device, &lock(&gpu.space))?;
+    if bytes > card.room() + card.held_by_others() {
         return Ok(None);
     }
     if gpu.device.lock().engine.charged_bytes() + bytes > gpu.device.ceiling {
@@ -112,12 +163,13 @@ impl Retries {
 
     fn double_the_room(&mut self, gpu: &'static Gpu) -> Option<()> {
         let card = budget::look(&gpu.device, &lock(&gpu.space)).ok()?;
+        let held = card.held + card.held_by_others();
         let is_worth_it = match self.charge.take() {
-            Some((_, free_before)) => card.free > free_before && card.held > 0,
-            // Otherwise it is not our frames that fill the card.
-            None => card.free < card.held,
+            Some((_, free_before)) => card.free > free_before && held > 0,
+            // Otherwise it is not frames that fill the card.
+            None => card.free < held,
         };
-        let bytes = (2 * card.free.max(gpu.device.page_bytes)).min(card.room());
+        let bytes = (2 * card.free.max(gpu.device.page_bytes)).min(held + card.free);
         let charge = is_worth_it.then(|| Charge::take(gpu, bytes, 0))?.ok()?;
         self.charge = Some((charge, card.free));
         Some(())

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::paging::Tier;
+use ulms_settings::Claim;
 
 use super::source::{Aliases, Owned, Source};
 use crate::driver::{self, Result, device_attribute};
 use crate::statistics::counters;
 
-pub fn source(device: CUdevice, aliases: Aliases) -> Result<Arc<Source>> {
+pub fn source(device: CUdevice, aliases: Aliases, claim: &'static Claim) -> Result<Arc<Source>> {
     let sharing = CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
     let source = Source {
         device,
@@ -22,6 +23,7 @@ pub fn source(device: CUdevice, aliases: Aliases) -> Result<Arc<Source>> {
         },
         aliases,
         statistics: [&counters().device_bytes, &counters().peak_device_bytes],
+        claimed: &claim.held,
     };
     source.check()
 }

@@ -1,13 +1,15 @@
 //! Slots, in pinned host memory.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::paging::Tier;
+use ulms_settings::Claim;
 
 use super::source::{Aliases, Owned, Source};
 use crate::driver::{Context, RelaxedCapture, Result, device_attribute};
+use crate::paged::neighbours::pinned_by_others;
 use crate::runtime::settings;
 use crate::statistics::counters;
 
@@ -16,15 +18,50 @@ const PINNING_THREADS: usize = 8;
 /// Less than this is not worth a thread.
 const LEAST_BYTES_FOR_A_THREAD: u64 = 8 << 20;
 
-/// Read when paging is first near, so that it reflects what the program has taken for itself.
-pub static HOST_LIMIT: LazyLock<u64> = LazyLock::new(|| settings().host_limit());
-
-/// How much more all devices together may pin.
-pub fn host_room() -> u64 {
-    HOST_LIMIT.saturating_sub(counters().host_bytes.load(Relaxed))
+/// What this process may pin now, on all of its devices.
+pub fn host_limit() -> u64 {
+    Limit::now().beside_others()
 }
 
-pub fn source(device: CUdevice, aliases: Aliases) -> Result<Arc<Source>> {
+/// How much more that leaves.
+pub fn host_room() -> u64 {
+    host_limit().saturating_sub(counters().host_bytes.load(Relaxed))
+}
+
+struct Limit {
+    own: u64,
+    /// That of all the user's jobs together, if this one shares it.
+    shared: Option<u64>,
+    /// Its own counts on memory that others had pinned, and may never have been ours to have.
+    counts_on_others: bool,
+}
+
+impl Limit {
+    fn now() -> Self {
+        // Read when paging is first near, so that it reflects what the program has taken for itself.
+        static OWN: OnceLock<(u64, bool)> = OnceLock::new();
+        let others = pinned_by_others();
+        let &(own, counts_on_others) =
+            OWN.get_or_init(|| (settings().host_limit_after(others), others > 0));
+        let shared = settings().shared_host_limit(others + counters().host_bytes.load(Relaxed));
+        Self {
+            own,
+            shared,
+            counts_on_others,
+        }
+    }
+
+    fn beside_others(&self) -> u64 {
+        match self.shared.map(|all| (all, pinned_by_others())) {
+            Some((all, others)) if others > 0 || self.counts_on_others => {
+                self.own.min(all.saturating_sub(others))
+            }
+            _ => self.own,
+        }
+    }
+}
+
+pub fn source(device: CUdevice, aliases: Aliases, claim: &'static Claim) -> Result<Arc<Source>> {
     let source = Source {
         device,
         tier: Tier::Host,
@@ -36,15 +73,17 @@ pub fn source(device: CUdevice, aliases: Aliases) -> Result<Arc<Source>> {
         handle_types: CU_MEM_HANDLE_TYPE_NONE,
         aliases,
         statistics: [&counters().host_bytes, &counters().peak_host_bytes],
+        claimed: &claim.pinned,
     };
     source.check()
 }
 
 /// As many of `count` slots as the driver and the limit give, with their aliases mapped.
 pub fn create(source: &Arc<Source>, count: usize, page_bytes: u64, context: Context) -> Vec<Owned> {
-    let begun = AtomicUsize::new(0);
+    // Another job may be pinning too, so each slot is checked against what that has by then.
+    let (begun, limit) = (AtomicUsize::new(0), Limit::now());
     let pin_one = |_| {
-        let mut slot = source.create(page_bytes, *HOST_LIMIT).ok()?;
+        let mut slot = source.create(page_bytes, limit.beside_others()).ok()?;
         slot.map_alias().ok().map(|()| slot)
     };
     let pin_some = || {

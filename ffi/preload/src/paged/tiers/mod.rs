@@ -11,8 +11,9 @@ use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 use ulms_core::arena::Arena;
 use ulms_core::paging::{Extent, Tier};
+use ulms_settings::Claim;
 
-pub use self::host::{HOST_LIMIT, host_room};
+pub use self::host::{host_limit, host_room};
 use self::source::{Owned, Source};
 use super::memory::Memory;
 use super::patience;
@@ -27,11 +28,16 @@ pub struct Tiers {
 }
 
 impl Tiers {
-    pub fn new(device: CUdevice, page_bytes: u64, aliases: Range<u64>) -> Result<Self> {
+    pub fn new(
+        device: CUdevice,
+        page_bytes: u64,
+        aliases: Range<u64>,
+        claim: &'static Claim,
+    ) -> Result<Self> {
         let aliases = Arc::new(Mutex::new(Arena::new(aliases, page_bytes)));
         Ok(Self {
-            card: card::source(device, aliases.clone())?,
-            host: host::source(device, aliases)?,
+            card: card::source(device, aliases.clone(), claim)?,
+            host: host::source(device, aliases, claim)?,
             page_bytes,
             owned: Mutex::default(),
         })

@@ -23,6 +23,8 @@ pub struct Source {
     pub aliases: Aliases,
     /// The whole process's bytes of this tier, and their peak. Relaxed, since they publish nothing.
     pub statistics: [&'static AtomicU64; 2],
+    /// This device's bytes of it, for other jobs to see. Relaxed, as all of a claim is.
+    pub claimed: &'static AtomicU64,
 }
 
 /// The memory of an extent. It goes back to the driver when this is dropped.
@@ -52,6 +54,8 @@ impl Source {
         let grow = |total: u64| Some(total + bytes).filter(|&total| total <= limit);
         let before = total.fetch_update(Relaxed, Relaxed, grow);
         let before = before.map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
+        // First, so that no other job takes the card for smaller than it is.
+        self.claimed.fetch_add(bytes, Relaxed);
         let aliases = lock(&self.aliases).reserve(bytes, bytes);
         let create = |aliases: std::ops::Range<u64>| {
             let (tier, start) = (self.tier, aliases.start);
@@ -66,7 +70,12 @@ impl Source {
             })
         };
         (aliases.ok_or(CUDA_ERROR_OUT_OF_MEMORY).and_then(create))
-            .inspect_err(|_| _ = total.fetch_sub(bytes, Relaxed))
+            .inspect_err(|_| self.count_down(bytes))
+    }
+
+    fn count_down(&self, bytes: u64) {
+        self.statistics[0].fetch_sub(bytes, Relaxed);
+        self.claimed.fetch_sub(bytes, Relaxed);
     }
 
     fn properties(&self) -> CUmemAllocationProp {
@@ -107,6 +116,6 @@ impl Drop for Owned {
             lock(&self.source.aliases).release(start..start + bytes);
         }
         self.memory.release();
-        self.source.statistics[0].fetch_sub(bytes, Relaxed);
+        self.source.count_down(bytes);
     }
 }
