@@ -159,15 +159,22 @@ pub fn set_enabled(call: &Call<impl Real>, executable: CUgraphExec, is_enabled: 
 
 pub fn launch(call: &Call<impl Real>, executable: CUgraphExec, stream: CUstream) -> Result {
     statistics::counters().launches.fetch_add(1, Relaxed);
-    let (pass, stream) = (&gate::enter(), call.stream(stream));
-    if !dispatch::is_observed(pass) && !replay::has_cut_any() {
-        return call.forward();
+    paged::note_work();
+    let (pass, stream) = (gate::enter(), call.stream(stream));
+    if !dispatch::is_observed(&pass)
+        && !replay::has_cut_any()
+        && let outcome = call.forward()
+        && outcome != Err(CUDA_ERROR_OUT_OF_MEMORY)
+    {
+        return outcome;
     }
-    let Some(entry) = find(executable) else {
-        return dispatch::submit_with(pass, stream, call.real(), || Work::Unbounded);
-    };
-    let entry = &mut *lock(&entry);
-    Replay { pass, stream }.run(&mut entry.executable, &mut entry.last_launch, call.real())
+    dispatch::with_retries(pass, call.real(), |pass, call| {
+        let Some(entry) = find(executable) else {
+            return dispatch::submit_with(pass, stream, call, || Work::Unbounded);
+        };
+        let entry = &mut *lock(&entry);
+        Replay { pass, stream }.run(&mut entry.executable, &mut entry.last_launch, call)
+    })
 }
 
 pub fn destroy(call: &Call<impl Real>, graph: CUgraph) -> Result {
