@@ -1,4 +1,4 @@
-"""`frameworks.py CASE LIBRARY` acts as a framework does, through a copy of libraries/framework.c."""
+"""`frameworks.py CASE LIBRARY` acts as a framework, through a copy of libraries/framework.c."""
 
 import ctypes
 import sys

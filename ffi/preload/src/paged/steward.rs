@@ -6,7 +6,6 @@ use std::sync::{Mutex, MutexGuard, Once};
 use std::time::{Duration, Instant};
 
 use ulms_core::paging::Tier;
-use ulms_settings::Activity;
 
 use super::device::Device;
 use super::gpu::{self, Gpu};
@@ -124,8 +123,8 @@ fn rebudget(gpu: &'static Gpu) -> Result {
         return Ok(());
     };
     let frames = || device.lock().engine.stock_bytes(Tier::Card);
-    let (before, is_idle) = (frames(), device.claim.activity() == Activity::Idle);
-    if is_idle {
+    let (before, is_resting) = (frames(), !device.claim.active.is_within(2 * PAUSE));
+    if is_resting {
         tidying::reclaim_finished(gpu, &mut space);
     }
     contexts::on(device.ordinal)?.within(|| {
@@ -134,8 +133,8 @@ fn rebudget(gpu: &'static Gpu) -> Result {
     })?;
     drop(space);
     let budget = device.lock().engine.frame_budget();
-    if is_idle && frames() > budget {
-        // No launch will come to do these, and until then its pages stay put.
+    if is_resting && frames() > budget {
+        // No launch may come to do these, and until then its pages stay put.
         start::finish_if_quiet();
         waiting::close_lanes(|_| true);
     }

@@ -13,7 +13,7 @@ use ulms_settings::Claim;
 use super::foreign::{Foreign, ForeignRange};
 use super::gpu::{self, Gpu};
 use super::limits::{self, Limit};
-use super::{budget, neighbours, registration, start, supply, tidying, waiting};
+use super::{budget, neighbours, registration, serving, start, supply, tidying, waiting};
 use crate::driver::{Context, RelaxedCapture, Result};
 use crate::gate::GATE;
 use crate::runtime::{lock, settings};
@@ -149,10 +149,9 @@ impl Retries {
             return true;
         }
         let _relaxed = RelaxedCapture::begin();
-        let Ok(gpu) = Context::current()
-            .and_then(Context::device)
-            .and_then(gpu::get)
-        else {
+        // A process that has allocated nothing yet may still need other jobs to make way.
+        let served = |context: Context| serving::serves(context).and(context.device());
+        let Ok(gpu) = Context::current().and_then(served).and_then(gpu::get) else {
             return false;
         };
         (self
