@@ -1,6 +1,7 @@
 //! Asking for frames under only a part of a very large block, and timing launches to learn which.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
@@ -52,7 +53,7 @@ fn gpu_if_large(operand: &Operand) -> Option<&'static Gpu> {
     let bytes = operand.range.end - operand.range.start;
     let is_live = operand.memory == MemoryKind::Paged { is_dropped: false };
     let gpu = gpu::at(operand.range.start).ok().filter(|_| is_live)?;
-    (bytes > gpu.device.budget / TUNING.large_blocks_per_budget).then_some(gpu)
+    (bytes > gpu.device.budget.load(Relaxed) / TUNING.large_blocks_per_budget).then_some(gpu)
 }
 
 /// `None` if no block is very large.
