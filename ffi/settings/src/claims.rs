@@ -96,8 +96,9 @@ impl Claim {
     /// The claims of process `pid`, if it is this user's.
     pub fn of_process(pid: u32) -> impl Iterator<Item = FoundClaim> {
         // A forked child inherits the memory, and is not its owner.
-        let is_own =
-            move |it: &FoundClaim| it.identity[0].load(Relaxed) == memfd::own_view_of(pid).into();
+        let is_own = move |it: &FoundClaim| {
+            it.identity[0].load(Relaxed) == u64::from(memfd::own_view_of(pid))
+        };
         memfd::links(pid, NAME)
             .filter_map(FoundClaim::open)
             .filter(is_own)

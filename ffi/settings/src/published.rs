@@ -48,6 +48,8 @@ fn read_owned(file: &File, owner: u32) -> Option<Counters> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     #[test]
