@@ -104,6 +104,7 @@ jobs! {
     launches "hidden_pointer_launches",
     side_doors "bytes_in",
     captures "bytes_in",
+    segments "cuGraphDestroyNode",
     graph_updates "bytes_in",
     pools "bytes_in",
     mappings "bytes_in",

@@ -133,7 +133,7 @@ impl Cutting {
         copy.split(&sizes, &mut pieces)?;
         pieces.into_iter().for_each(|piece| self.add(piece));
         log!(
-            Debug,
+            Info,
             "cut {} nodes into {} segments, {} the lives of their tensors",
             nodes.len(),
             sizes.len(),
