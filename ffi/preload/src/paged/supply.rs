@@ -119,13 +119,14 @@ pub fn provide(gpu: &'static Gpu, space: &mut Space, range: &Range<u64>) -> Resu
         let (on_card, ordinal) = (Size(frames + engine.charged_bytes()), device.ordinal);
         drop(control);
         if !mode::has_paged() {
-            let sharing = match neighbours::stakes_beside(device.claim).is_empty() {
-                true => "",
-                false => ", which it shares with your other jobs",
+            // A share changes within moments of this, so its size would mislead.
+            let outgrown = match neighbours::stakes_beside(device.claim).is_empty() {
+                true => format!("{on_card} on"),
+                false => "its share of".into(),
             };
             log!(
                 Warn,
-                "the job has outgrown {on_card} on GPU {ordinal}{sharing}; paging to host memory"
+                "the job has outgrown {outgrown} GPU {ordinal}; paging to host memory"
             );
         }
         mode::begin_paging();
