@@ -84,7 +84,10 @@ fn a_panic_inside_a_hook_becomes_that_calls_error() {
     const CUBLAS_STATUS_NOT_INITIALIZED: &str = "1";
 
     let exported = exports(&preload_library());
-    let names: Vec<_> = exported.lines().filter(|&name| name != "dlsym").collect();
+    let names: Vec<_> = exported
+        .lines()
+        .filter(|&name| name != "dlsym" && name != "getenv")
+        .collect();
     let program = CProgram::new("boundary/call_each.c")
         .link(&blas(12))
         .build();
