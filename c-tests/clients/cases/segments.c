@@ -335,6 +335,26 @@ static void end_ring(CUgraphExec graph, int count) {
     for (int i = 0; i < count; i++) FINISH(tensors[i]);
 }
 
+/* As the CUDA runtime launches its kernels. A node then has a function that the program never asked for. */
+CASE(segments, kernels_of_a_library, "special") {
+    CUlibrary library;
+    CUkernel handle;
+    CHECK(cuLibraryLoadData(&library, kernels_ptx, NULL, NULL, 0, NULL, NULL, 0));
+    CHECK(cuLibraryGetKernel(&handle, library, "mix"));
+    for (int i = 0; i < 6; i++) tensors[i] = filled(PIECE);
+    begin_capture();
+    for (int i = 0; i < 6; i++) {
+        Operands it = operands(tensors[i], tensors[(i + 1) % 6], tensors[i]);
+        LAUNCH((CUfunction)handle, gpu->stream, &it.target, &it.first, &it.second, &it.count);
+        note_mix(tensors[i], tensors[(i + 1) % 6], tensors[i]);
+    }
+    CUgraphExec graph = end_capture();
+    crowd_out(gpu->stream);
+    replay(&graph, 1, 1);
+    end_ring(graph, 6);
+    CHECK(cuLibraryUnload(library));
+}
+
 CASE(segments, graph_that_fits, "special") {
     crowd_out(gpu->stream);
     capture_ring(4);

@@ -52,6 +52,14 @@ fn paging_does_not_end_without_a_graphs_dead_tensors() {
 }
 
 #[test]
+fn a_librarys_kernel_is_known_again_in_a_node() {
+    let run = paged("segments/kernels_of_a_library").env("ULMS_LOG_LEVEL", "info");
+    let run = run.succeed();
+    assert!(run.stderr.contains("; 0 need all memory mapped"), "{run}");
+    assert!(run.counter("cuGraphLaunch") > 1, "{run}");
+}
+
+#[test]
 fn a_graph_that_fits_is_launched_whole() {
     assert_tidy(&paged("segments/graph_that_fits").succeed());
 }

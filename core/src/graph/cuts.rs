@@ -58,6 +58,8 @@ pub struct Step {
     pub ranges: Vec<Range<u64>>,
     /// It may wait for a node that no edge puts before it.
     pub may_wait: bool,
+    /// It needs all memory mapped.
+    pub is_unbounded: bool,
     /// It is to be cut further, and so ends a segment that it begins.
     pub is_divisible: bool,
 }
@@ -72,6 +74,12 @@ pub fn segment_sizes(order: &Order, steps: &[Step], most_bytes: u64) -> Vec<usiz
         let may_wait = order.nodes[start..end].iter().any(|&it| steps[it].may_wait);
         is_tied[start + 1..end].fill(may_wait);
         start = end;
+    }
+    // Mapping everything again and again would cost more than it saves in between.
+    let is_unbounded = |&node: &usize| steps[node].is_unbounded;
+    let first = order.nodes.iter().position(is_unbounded);
+    if let Some((first, last)) = first.zip(order.nodes.iter().rposition(is_unbounded)) {
+        is_tied[first + 1..=last].fill(true);
     }
     let (mut sizes, mut named, mut added) = (Vec::new(), RangeSet::new(), 0_u64);
     for (&node, is_tied) in order.nodes.iter().zip(is_tied) {
@@ -126,6 +134,16 @@ mod tests {
         assert_eq!(segment_sizes(order, &steps, 0), [1; 7]);
         steps[0].is_divisible = true;
         assert_eq!(segment_sizes(order, &steps, 20), [1, 3, 2, 1]);
+    }
+
+    #[test]
+    fn all_memory_is_mapped_for_one_segment_at_most() {
+        let order = &Order::new(&[0; 7], &DIAMOND).unwrap();
+        let mut steps = steps(&[0, 1, 2, 3, 4, 5, 6]);
+        steps[6].is_unbounded = true;
+        assert_eq!(segment_sizes(order, &steps, 1), [1; 7]);
+        steps[2].is_unbounded = true;
+        assert_eq!(segment_sizes(order, &steps, 1), [1, 1, 5]);
     }
 
     #[test]

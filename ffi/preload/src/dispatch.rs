@@ -67,10 +67,10 @@ pub fn with_retries(
     }
 }
 
-/// Whether anything wants to know what a call names.
+/// Whether anything wants to know what a call names. A graph will ask for the kernels of its capture.
 #[inline]
 pub fn is_observed(pass: &Pass<'_>) -> bool {
-    pass.is_tracked() || recorder::is_on() || unified::is_chosen() || journal::is_open()
+    pass.is_tracked() || recorder::is_on() || unified::is_chosen() || captures::is_any_under_way()
 }
 
 /// [`submit`], for a caller that has passed the gate.

@@ -21,6 +21,8 @@ static KERNELS: HandleMap<Arc<Kernel>> = HandleMap::new();
 static IS_ANY_CUSTOM: AtomicBool = AtomicBool::new(false);
 
 pub struct Kernel {
+    /// The handle, if it is one that serves every context.
+    library_handle: Option<usize>,
     pub name: String,
     /// A hash of the name, which stays the same when the kernel is loaded again.
     pub kind: u64,
@@ -52,6 +54,11 @@ impl Kernel {
         }
     }
 
+    /// It talks to other GPUs, through memory that holds addresses of anything.
+    pub fn is_collective(&self) -> bool {
+        self.name.contains("nccl")
+    }
+
     #[inline]
     pub fn is_doubted(&self) -> bool {
         self.is_doubted.load(Relaxed) || (self.is_custom && doubts::has_any())
@@ -77,6 +84,15 @@ pub fn find(handle: CUfunction) -> Option<Arc<Kernel>> {
     let kernel = inspect(Handle::Function(handle))
         .or_else(|_| inspect(Handle::Kernel(handle.cast())))
         .ok()?;
+    if let Some(same) = kernel
+        .module
+        .is_none()
+        .then(|| same_in_library(handle, &kernel))
+        .flatten()
+    {
+        return Some(KERNELS.add(handle as usize, same));
+    }
+    welcome(&kernel);
     log!(
         Debug,
         "kernel {}{}",
@@ -88,6 +104,21 @@ pub fn find(handle: CUfunction) -> Option<Arc<Kernel>> {
         }
     );
     Some(KERNELS.add(handle as usize, Arc::new(kernel)))
+}
+
+/// The CUDA runtime launches a library's kernel, but a graph's node has one context's function for
+/// it. The driver does not say which library that is from, so this asks those that have been launched.
+fn same_in_library(function: CUfunction, unknown: &Kernel) -> Option<Arc<Kernel>> {
+    // SAFETY: the driver checks the handle, and `output` supplies the only pointer.
+    let module_of = |function| output(|module| unsafe { cuFuncGetModule(module, function) });
+    let module = module_of(function).ok()?;
+    let is_same = |handle: usize| {
+        // SAFETY: the same.
+        output(|own| unsafe { cuKernelGetFunction(own, handle as _) }).and_then(module_of)
+            == Ok(module)
+    };
+    let mut known = KERNELS.values().into_iter();
+    known.find(|it| it.name == unknown.name && it.library_handle.is_some_and(is_same))
 }
 
 #[derive(Clone, Copy)]
@@ -112,7 +143,11 @@ fn inspect(handle: Handle) -> Result<Kernel> {
     let is_custom = module.as_ref().is_none_or(|module| module.is_custom)
         && !origins::is_generated(&name)
         && !cfg!(feature = "unprotected");
-    let kernel = Kernel {
+    Ok(Kernel {
+        library_handle: match handle {
+            Handle::Kernel(kernel) => Some(kernel as usize),
+            Handle::Function(_) => None,
+        },
         parameters: parameters(handle, if is_custom { 4 } else { 8 })?,
         kind: FxBuildHasher.hash_one(&name),
         takes_end_pointers: name.contains("reverse_iterator"),
@@ -122,8 +157,12 @@ fn inspect(handle: Handle) -> Result<Kernel> {
         is_doubted: AtomicBool::new(false),
         module,
         name,
-    };
-    if is_custom {
+    })
+}
+
+/// What follows from meeting a new kernel.
+fn welcome(kernel: &Kernel) {
+    if kernel.is_custom {
         IS_ANY_CUSTOM.store(true, Relaxed);
         modules::read_small_custom_ones();
         if (kernel.module.as_ref()).is_some_and(|module| module.has_address()) {
@@ -133,7 +172,6 @@ fn inspect(handle: Handle) -> Result<Kernel> {
     if settings().map_all_for.include(&kernel.name) {
         kernel.doubt("that was asked for");
     }
-    Ok(kernel)
 }
 
 fn parameters(handle: Handle, least_bytes: usize) -> Result<Vec<Parameter>> {

@@ -1,5 +1,6 @@
 //! Cutting a graph into segments, and keeping them in step with the program's changes to it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys_shim::cuda::*;
@@ -11,6 +12,7 @@ use super::copy::Copy;
 use super::nodes::{Node, read_graph};
 use super::segment::{Maker, Segment};
 use crate::driver::{Result, output};
+use crate::kernels::Kernel;
 use crate::paged::replays;
 use crate::recorder;
 use crate::statistics::counters;
@@ -32,6 +34,10 @@ pub fn segment_bytes() -> u64 {
 pub fn bytes_of(nodes: &Nodes) -> u64 {
     let ranges = RangeSet::from_iter(replays::ranges_of(nodes));
     ranges.iter().map(|range| range.end - range.start).sum()
+}
+
+fn is_unbounded(kernel: &Arc<Kernel>) -> bool {
+    kernel.module.is_none() || kernel.is_doubted() || kernel.is_collective()
 }
 
 /// A child graph that is too large to stay in one segment.
@@ -125,6 +131,7 @@ impl Cutting {
         let step = |node: &Node| Step {
             ranges: replays::ranges_of(&node.uses),
             may_wait: node.uses.may_wait,
+            is_unbounded: node.uses.kernels.iter().any(is_unbounded),
             is_divisible: is_divisible(node),
         };
         let steps = Vec::from_iter(nodes.iter().map(step));
@@ -134,14 +141,15 @@ impl Cutting {
         pieces.into_iter().for_each(|piece| self.add(piece));
         log!(
             Info,
-            "cut {} nodes into {} segments, {} the lives of their tensors",
+            "cut {} nodes into {} segments, {} the lives of their tensors; {} need all memory mapped",
             nodes.len(),
             sizes.len(),
             if self.repeats_capture {
                 "with"
             } else {
                 "without"
-            }
+            },
+            steps.iter().filter(|it| it.is_unbounded).count()
         );
         Ok(())
     }

@@ -269,7 +269,7 @@ unsafe fn add_kernel(
     if launch.kernel.is_custom {
         nodes.custom.push((words().collect(), launch.pointers));
     }
-    nodes.may_wait |= launch.kernel.is_custom || launch.kernel.name.contains("nccl");
+    nodes.may_wait |= launch.kernel.is_custom || launch.kernel.is_collective();
     nodes.kernels.push(launch.kernel);
     Ok(())
 }
