@@ -4,7 +4,7 @@
 
 mod driver;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,6 +55,8 @@ enum Action {
     EndPaging,
     /// The card's room changes, and the host may have no slots to make up for it.
     Limit(u8, bool),
+    /// A graph is done with it, and will launch on it again with no report.
+    Spend(Block),
 }
 
 /// What a launching thread has sent, and the engine has yet to be told.
@@ -77,6 +79,8 @@ struct World {
     ring: VecDeque<Message>,
     /// By start: each allocation, and whether its tensor is live.
     blocks: BTreeMap<u64, (Range<u64>, bool)>,
+    /// The starts of those that a graph has spent, and that no launch has had since.
+    spent: BTreeSet<u64>,
     /// What each sector must read as.
     values: BTreeMap<u64, u32>,
     operations: u32,
@@ -99,6 +103,7 @@ pub fn check(input: &[u8]) {
         driver: Driver::default(),
         ring: VecDeque::new(),
         blocks: BTreeMap::new(),
+        spent: BTreeSet::new(),
         values: BTreeMap::new(),
         operations: 0,
         waiting: None,
@@ -163,13 +168,20 @@ impl World {
                 self.values.retain(|it, _| !block.range().contains(it));
                 (self.ring).push_back(Message::Other(Event::Dropped(block.range())));
             }
+            Action::Spend(block) if self.is_live(block) && self.waiting.is_none() => {
+                self.spent.insert(block.range().start);
+                self.values.retain(|it, _| !block.range().contains(it));
+                (self.ring).push_back(Message::Other(Event::Spent(block.range())));
+            }
             Action::Free(block) => self.free(block.range()),
             Action::Launch(blocks, lane, writes) => self.launch(blocks, lane, writes),
             Action::Run(blocks, lane, writes) => {
                 self.launch(blocks, lane, writes);
                 self.wait_for_admission();
             }
-            Action::WriteUnseen(block) if self.is_live(block) => {
+            Action::WriteUnseen(block)
+                if self.is_live(block) && !self.spent.contains(&block.range().start) =>
+            {
                 self.operations += 1;
                 sectors(&block.range()).for_each(|address| _ = self.use_sector(address, true));
             }
@@ -206,7 +218,11 @@ impl World {
                     self.running.iter_mut().for_each(|(it, _)| *it = None);
                 }
             }
-            Action::Create(_) | Action::Drop(_) | Action::WriteUnseen(_) | Action::EndPaging => {}
+            Action::Create(_)
+            | Action::Drop(_)
+            | Action::Spend(_)
+            | Action::WriteUnseen(_)
+            | Action::EndPaging => {}
         }
     }
 
@@ -303,6 +319,7 @@ impl World {
 
     fn queue(&mut self, launch: Launch, is_tracked: bool) -> Position {
         self.operations += 1;
+        (launch.touches.iter()).for_each(|it| _ = self.spent.remove(&it.range.start));
         for address in launch.touches.iter().flat_map(|it| sectors(&it.range)) {
             assert!(self.use_sector(address, launch.writes), "{address} faults");
         }
