@@ -49,6 +49,18 @@ static void train_from_pool(CUmemoryPool pool) {
 
 CASE(allocator, stream_ordered, "pages") { train_from_pool(NULL); }
 
+/* As XLA's heaps are in each step. */
+CASE(allocator, large_blocks_keep_their_addresses, "special") {
+    CUdeviceptr first[3], again[3];
+    pause_stream(gpu->stream, 300);
+    for (int round = 0; round < 3; round++) {
+        CUdeviceptr *blocks = round ? again : first;
+        for (int i = 0; i < 3; i++) CHECK(cuMemAllocAsync(blocks + i, 16 * MIB, gpu->stream));
+        for (int i = 0; i < 3; i++) CHECK(cuMemFreeAsync(blocks[i], gpu->stream));
+        REQUIRE(!memcmp(first, blocks, sizeof first));
+    }
+}
+
 CASE(allocator, own_pool, "pages") {
     CUmemoryPool pool;
     CHECK(cuMemPoolCreate(&pool, &(CUmemPoolProps){.allocType = CU_MEM_ALLOCATION_TYPE_PINNED, .location = on_device(0).location}));

@@ -101,11 +101,7 @@ impl Driver {
 
     pub fn set_node(&mut self, node: CUgraphNode, work: Work) -> Outcome {
         valid(self.nodes.find(node)?.work.node_type() == work.node_type())?;
-        let work = self.own_copy(work)?;
-        match std::mem::replace(&mut self.nodes.find_mut(node)?.work, work) {
-            Work::Child(old) => self.destroy_graph(old),
-            _ => Ok(()),
-        }
+        self.nodes.find_mut(node).map(|node| node.work = work)
     }
 
     /// Its edges go with it, and none takes their place.

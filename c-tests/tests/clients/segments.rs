@@ -13,9 +13,11 @@ fn random_graphs_under_several_budgets() {
     check_all(all, |&(case, seed): &(&str, usize)| {
         let run = paged_as_library(case)
             .env("CLIENT_SEED", seed.to_string())
+            .env("ULMS_LOG_LEVEL", "info")
             .env("ULMS_GPU_MEMORY", ["20MiB", "32MiB", "40MiB"][seed % 3])
             .succeed();
         assert!(run.counter("cuGraphDestroyNode") > 0, "not cut in {run}");
+        assert!(!run.stderr.contains("would not"), "{run}");
         assert_eq!(run.stat("allocated_bytes"), 0, "a leak in {run}");
     });
 }

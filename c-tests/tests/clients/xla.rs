@@ -1,4 +1,4 @@
-//! The flag that XLA is given.
+//! The flag that XLA is given, and the heaps that it then has.
 
 use std::{env, fs};
 
@@ -35,6 +35,12 @@ fn our_flag_comes_before_the_users() {
     fs::write(&file, "--a=1\r\n--b").unwrap();
     let read = flags_read(true, file.path().to_str());
     assert_eq!(read, format!("{OURS} --a=1\r\n--b"));
+}
+
+#[test]
+fn its_heaps_keep_their_addresses() {
+    let run = paged("allocator/large_blocks_keep_their_addresses").succeed();
+    assert_eq!(run.stat("allocated_bytes"), 0, "{run}");
 }
 
 #[test]

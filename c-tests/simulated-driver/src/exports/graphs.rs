@@ -56,11 +56,6 @@ exports! {
     cuGraphHostNodeSetParams 10000 => |c, node, it| c.set_node(node, host(take(it)?)?);
     cuGraphEventRecordNodeSetEvent 11010 => |c, node, event| c.set_node(node, Work::RecordEvent(event));
     cuGraphEventWaitNodeSetEvent 11010 => |c, node, event| c.set_node(node, Work::WaitEvent(event));
-    cuGraphNodeSetParams 12020 => |c, node, it| {
-        let it = take(it)?;
-        require(it.type_ == CU_GRAPH_NODE_TYPE_GRAPH, CUDA_ERROR_NOT_SUPPORTED)?;
-        c.set_node(node, Work::Child(it.__bindgen_anon_1.graph.graph))
-    };
 
     cuStreamGetCaptureInfo_v3 | cuStreamGetCaptureInfo_v3_ptsz 12030 => |c, stream, status, _, graph, nodes, _, count| {
         give(status, || c.capture_status(stream))?;

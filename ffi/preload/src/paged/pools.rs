@@ -12,6 +12,10 @@ use super::{allocations, contexts, gpu, supply, tidying};
 use crate::driver::{Context, RelaxedCapture, Result, Stream};
 use crate::runtime::lock;
 
+/// Blocks this large get the same addresses in each step, which spares XLA an update of every node
+/// of its graphs. There are too many of the others to look at them all.
+const LEAST_STEADY_BYTES: u64 = 16 << 20;
+
 /// Every thread's default stream has the same handle.
 fn with_thread(stream: Stream) -> Option<(Stream, Option<ThreadId>)> {
     let thread = (stream == Stream::PER_THREAD).then(|| std::thread::current().id());
@@ -21,11 +25,15 @@ fn with_thread(stream: Stream) -> Option<(Stream, Option<ThreadId>)> {
 /// Work queued on a stream runs after the work that used what the same stream freed.
 fn reuse(space: &mut Space, context: Context, stream: Stream, bytes: u64) -> Option<Pending> {
     let (length, stream) = (Arena::placed_length(bytes)?, with_thread(stream));
-    let index = space.pending.iter().rposition(|it| {
+    let mut suitable = space.pending.iter().enumerate().rev().filter(|(_, it)| {
         it.placed.end - it.placed.start == length
             && (it.context.context, it.stream) == (context, stream)
             && space.anchors.within(&it.placed).next().is_none()
-    })?;
+    });
+    let (index, _) = match length >= LEAST_STEADY_BYTES {
+        true => suitable.min_by_key(|(_, it)| it.placed.start)?,
+        false => suitable.next()?,
+    };
     space.pending.remove(index)
 }
 

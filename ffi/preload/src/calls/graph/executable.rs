@@ -16,6 +16,14 @@ use crate::work::{Graph, Nodes};
 
 const REFUSED: &str = "the driver would not copy or change it";
 
+fn refusal(action: &str, CUresult(code): CUresult) -> &'static str {
+    log!(
+        Info,
+        "the driver would not {action} a graph (CUDA error {code})"
+    );
+    REFUSED
+}
+
 pub struct Executable {
     nodes: Vec<Node>,
     /// The index of each, by the handle that the program changes it by.
@@ -69,7 +77,7 @@ impl Executable {
         } else if cutting::bytes_of(uses) <= cutting::segment_bytes() {
             Err("it was small when it was made")
         } else {
-            copy(handle, graph, &new.nodes).map_err(|_| REFUSED)
+            copy(handle, graph, &new.nodes).map_err(|error| refusal("copy", error))
         };
         new
     }
@@ -87,9 +95,9 @@ impl Executable {
         if let Some(obstacle) = obstacle_in(&node.uses) {
             self.cutting = Err(obstacle);
         } else if let Ok(cutting) = &mut self.cutting
-            && cutting.change(number, &node, set).is_err()
+            && let Err(error) = cutting.change(number, &node, set)
         {
-            self.cutting = Err(REFUSED);
+            self.cutting = Err(refusal("change", error));
         }
         self.nodes[number] = node;
     }
@@ -98,6 +106,8 @@ impl Executable {
         if std::mem::take(&mut self.is_stale) {
             let mut uses = join(&self.nodes);
             uses.tensors = RangeSet::from_iter(uses.tensors).into_iter().collect();
+            uses.addresses.sort_unstable();
+            uses.addresses.dedup();
             self.whole = Graph::new(uses, usize::MAX, Some(&self.whole));
         }
         self.whole.clone()
@@ -106,8 +116,8 @@ impl Executable {
     /// `None` if it cannot be cut, now or later.
     pub fn cut(&mut self) -> Option<&Cutting> {
         let _relaxed = RelaxedCapture::begin();
-        if self.cutting.as_mut().ok()?.prepare(&self.nodes).is_err() {
-            self.cutting = Err(REFUSED);
+        if let Err(error) = self.cutting.as_mut().ok()?.prepare(&self.nodes) {
+            self.cutting = Err(refusal("cut", error));
         }
         self.cutting.as_ref().ok()
     }

@@ -15,11 +15,11 @@ use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 
 use self::executable::{Executable, can_be_launched_by_kernels};
-use self::nodes::{Node, Part, join, read_graph};
+use self::nodes::{Node, Part, handles_in, join, read_graph};
 use self::replay::{LastLaunch, Replay};
 use super::call::{Call, Real};
 use super::graph_memory::{self, Holder};
-use crate::driver::Result;
+use crate::driver::{Result, output};
 use crate::paged::{self, Anchor, journal};
 use crate::runtime::lock;
 use crate::work::{Nodes, Work};
@@ -137,15 +137,15 @@ pub unsafe fn set_node(
     kept
 }
 
-/// The driver has only its general call for this.
-pub unsafe fn set_child(node: CUgraphNode, child: CUgraph) -> CUresult {
-    let mut parameters = CUgraphNodeParams {
-        type_: CU_GRAPH_NODE_TYPE_GRAPH,
-        ..Default::default()
+/// No call replaces a node's child graph, so the new one goes inside the old, in place of its nodes.
+pub fn set_child(node: CUgraphNode, child: CUgraph) -> CUresult {
+    // SAFETY: the driver checks the handles, and `output` supplies the only pointers.
+    let replace = || unsafe {
+        let old = output(|old| cuGraphChildGraphNodeGetGraph(node, old))?;
+        (handles_in(old)?.into_iter()).try_for_each(|it| cuGraphDestroyNode(it).check())?;
+        output(|new| cuGraphAddChildGraphNode(new, old, std::ptr::null(), 0, child))
     };
-    parameters.__bindgen_anon_1.graph.graph = child;
-    // SAFETY: the structure is a local, and the driver copies the program's graph.
-    unsafe { cuGraphNodeSetParams(node, &mut parameters) }
+    replace().err().unwrap_or(CUDA_SUCCESS)
 }
 
 pub fn set_enabled(call: &Call<impl Real>, executable: CUgraphExec, is_enabled: bool) -> Result {

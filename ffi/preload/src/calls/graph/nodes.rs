@@ -46,8 +46,7 @@ impl Node {
     }
 }
 
-/// Each node, with what was noted when it was captured.
-pub fn read_graph(graph: CUgraph) -> Result<Vec<Node>> {
+pub fn handles_in(graph: CUgraph) -> Result<Vec<CUgraphNode>> {
     // SAFETY: the driver checks the handle, and `output` supplies the only pointer.
     let mut count = output(|count| unsafe { cuGraphGetNodes(graph, null_mut(), count) })?;
     let mut handles = vec![null_mut(); count];
@@ -55,6 +54,12 @@ pub fn read_graph(graph: CUgraph) -> Result<Vec<Node>> {
         // SAFETY: the driver fills no more than `count` entries.
         unsafe { cuGraphGetNodes(graph, handles.as_mut_ptr(), &mut count) }.check()?;
     }
+    Ok(handles)
+}
+
+/// Each node, with what was noted when it was captured.
+pub fn read_graph(graph: CUgraph) -> Result<Vec<Node>> {
+    let handles = handles_in(graph)?;
     let mut notes = journal::notes_of(graph);
     let read = |handle: CUgraphNode| {
         // SAFETY: the driver has just listed it.
