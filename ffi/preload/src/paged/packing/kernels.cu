@@ -2,7 +2,7 @@
 // format. One warp handles one block, which it holds in registers as bit planes, so that each
 // instruction of a lane works on 32 elements. The file is also valid C, which is how the tests run it.
 //
-// After a change: c-tests/clients/regenerate-ptx.py ffi/preload/src/paged/packing/kernels.cu
+// After a change: c-tests/clients/regenerate-ptx.py ffi/preload/src/paged/packing/kernels.cu 70
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
