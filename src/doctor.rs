@@ -5,11 +5,12 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::{CudaContext, sys};
 use opencl3::device::{CL_DEVICE_TYPE_ALL, Device, get_all_devices};
 use serde_json::{Value, json};
+use ulms_platform::{Kinds, TRIAL_BYTES};
 use ulms_settings::{Settings, Size, usable_host_memory};
 
 use crate::{carried, gpu, table};
@@ -157,28 +158,24 @@ fn check_cuda(findings: &mut Findings) -> bool {
     can_page
 }
 
+/// Makes the trials that the library makes.
 fn paged_engine(context: &CudaContext) -> Result<(String, Value)> {
-    let can_map =
-        context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)?;
-    ensure!(
-        can_map != 0,
-        "the driver has no virtual memory management for it"
-    );
-    // SAFETY: zero is a valid value of each field.
-    let mut host_page: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
-    host_page.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    host_page.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
-    host_page.location.id = context
-        .attribute(Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?
-        .max(0);
-    let smallest = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    // SAFETY: both pointers are to live values.
-    let status = unsafe { sys::cuMemGetAllocationGranularity(&mut 0, &host_page, smallest) };
-    ensure!(
-        status.result().is_ok(),
-        "the driver cannot map host memory into it"
-    );
-    Ok(("can run".into(), Value::Null))
+    let (device, bytes, mut address) = (context.cu_device(), TRIAL_BYTES as usize, 0);
+    gpu::lend_driver();
+    context.bind_to_thread()?;
+    ulms_platform::check_driver(device).map_err(Error::msg)?;
+    // SAFETY: the pointer is to a live integer.
+    let reserved = unsafe { sys::cuMemAddressReserve(&mut address, bytes, 0, 0, 0) };
+    reserved
+        .result()
+        .context("no address space could be reserved")?;
+    let kinds = Kinds::find(device, address);
+    // SAFETY: the reservation above, which is empty again.
+    unsafe { sys::cuMemAddressFree(address, bytes) };
+    let kinds = kinds.map_err(Error::msg)?;
+    let places = Vec::from_iter(kinds.host.iter().map(ToString::to_string));
+    let facts = json!({"pages_to": places, "can_share": kinds.card.is_exportable});
+    Ok((format!("can run; {kinds}"), facts))
 }
 
 fn unified_engine(context: &CudaContext) -> Result<(String, Value)> {

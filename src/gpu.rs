@@ -13,3 +13,12 @@ pub fn count() -> Result<usize> {
     ensure!(count > 0, "the CUDA driver found no GPU");
     Ok(count as usize)
 }
+
+/// Lets the code that is shared with the library call the driver that [`count`] has loaded.
+pub fn lend_driver() {
+    cuda_sys_shim::set_resolver(|name| {
+        // SAFETY: the driver is loaded and stays so, and only the symbol's address is taken.
+        let symbol = unsafe { sys::culib().get(name.to_bytes_with_nul()) };
+        symbol.map_or(std::ptr::null_mut(), |address| *address)
+    });
+}

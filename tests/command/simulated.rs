@@ -196,7 +196,11 @@ fn doctor_gives_advice_for_each_problem_and_takes_no_managed_memory() {
             "virtual-memory",
             Some("GPU 0 paged"),
         ),
-        ("SIMULATED_CUDA_MISSING", "host-numa", Some("GPU 0 paged")),
+        (
+            "SIMULATED_CUDA_REFUSED",
+            "host-numa,plain-host",
+            Some("GPU 0 paged"),
+        ),
         ("ULMS_GPU_MEMORY", "8", Some("settings")),
     ] {
         let mut command = ulms(&["doctor", "--json"]);

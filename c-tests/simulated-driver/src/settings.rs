@@ -12,6 +12,8 @@ pub const MAX_DEVICES: usize = 8;
 pub struct Settings {
     pub device_memory: u64,
     pub host_memory: u64,
+    /// The capacity of each NUMA node. With none, there is one that has all.
+    pub node_memory: Vec<u64>,
     /// What the driver takes of a device for each context and module, and for a context's stacks.
     pub context_memory: u64,
     pub module_memory: u64,
@@ -29,6 +31,8 @@ pub struct Settings {
     pub checks_moves: bool,
     /// Features, and functions by their names without a suffix.
     missing: Vec<String>,
+    /// Features that the driver says it has, and refuses when they are used.
+    refused: Vec<String>,
     pub failures: Vec<Failure>,
     pub report: Option<PathBuf>,
     pub log: Option<PathBuf>,
@@ -88,6 +92,12 @@ impl Settings {
         Ok(Self {
             device_memory: size("MEMORY", 1 << 30)?,
             host_memory: size("HOST_MEMORY", 8 << 30)?,
+            node_memory: (list::<String>("NODE_MEMORY")?.iter())
+                .map(|it| match it.as_str() {
+                    "none" => Ok(0),
+                    size => parse::<Amount>("NODE_MEMORY", size).map(|it| it.of(0)),
+                })
+                .collect::<Result<_, _>>()?,
             context_memory: size("CONTEXT_MEMORY", 0)?,
             module_memory: size("MODULE_MEMORY", 0)?,
             stack_memory: size("STACK_MEMORY", 0)?,
@@ -100,6 +110,7 @@ impl Settings {
             starved_delay: Duration::from_micros(one("STARVED_US")?.unwrap_or(1_000_000)),
             checks_moves: one("CHECK_MOVES")?.unwrap_or(false),
             missing: list("MISSING")?,
+            refused: list("REFUSED")?,
             failures: list("FAIL")?,
             report: path("REPORT"),
             log: path("LOG"),
@@ -108,6 +119,14 @@ impl Settings {
 
     pub fn has(&self, feature: &str) -> bool {
         !self.missing.iter().any(|missing| missing == feature)
+    }
+
+    pub fn refuses(&self, feature: &str) -> bool {
+        self.refused.iter().any(|refused| refused == feature)
+    }
+
+    pub fn nodes(&self) -> i32 {
+        self.node_memory.len().max(1) as i32
     }
 
     /// The error, if any, to inject into the `call`-th call of `function`.

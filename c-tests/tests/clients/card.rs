@@ -2,7 +2,7 @@
 
 use ulms_c_tests::Run;
 
-use crate::harness::{MIB, check_all, library_named, paged};
+use crate::harness::{MIB, TRIAL, check_all, library_named, paged};
 
 fn on_small_card(case: &str) -> Run {
     paged(&format!("card/{case}"))
@@ -22,7 +22,7 @@ fn a_job_has_all_that_is_free_before_it_pages() {
     for run in [on_small_card("full"), on_crowded_card("full")] {
         let run = run.succeed();
         assert_eq!(run.stat("peak_device_bytes"), 64 * MIB, "{run}");
-        assert_eq!(run.counter("peak_host_bytes"), 0, "{run}");
+        assert_eq!(run.counter("peak_host_bytes"), TRIAL, "{run}");
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use ulms_c_tests::{Run, repository};
 
-use crate::harness::{BUDGET, MIB, check_all, library_named, paged};
+use crate::harness::{BUDGET, MIB, TRIAL, check_all, library_named, paged};
 
 /// A case of `frameworks.py`, whose driver calls come from a library of that name.
 fn in_python(case: &str, library: &str) -> Run {
@@ -67,7 +67,7 @@ fn a_cache_whose_live_data_fits_pins_nothing() {
         in_python("growing", "cupy/cuda/memory.so"),
     ] {
         let run = run.succeed();
-        assert_eq!(run.counter("peak_host_bytes"), 0, "{run}");
+        assert_eq!(run.counter("peak_host_bytes"), TRIAL, "{run}");
     }
 }
 

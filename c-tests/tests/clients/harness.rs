@@ -9,6 +9,8 @@ use ulms_c_tests::{CProgram, Finished, Run, cuda_program, repository};
 pub const MIB: u64 = 1 << 20;
 /// What `client.h` sizes the cases for.
 pub const BUDGET: u64 = 32 * MIB;
+/// What the library pins for a moment, to find out whether it can.
+pub const TRIAL: u64 = 2 * MIB;
 
 struct Built {
     client: PathBuf,

@@ -10,6 +10,7 @@ mod limits;
 mod losses;
 mod packing;
 mod parts;
+mod platforms;
 mod process;
 mod segments;
 mod sharing;

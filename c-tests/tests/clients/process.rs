@@ -86,7 +86,7 @@ fn a_driver_that_lacks_something_essential_gets_one_warning_and_no_paging() {
     let old_driver = driver_before_12_4();
     let lacking = [
         ("SIMULATED_CUDA_MISSING", "virtual-memory".as_ref()),
-        ("SIMULATED_CUDA_MISSING", "host-numa".as_ref()),
+        ("SIMULATED_CUDA_MISSING", "host-numa,plain-host".as_ref()),
         ("LD_LIBRARY_PATH", old_driver.path()),
     ];
     check_all(lacking, |&(name, value)| {

@@ -3,25 +3,8 @@
 //! The driver checks every handle, so passing a stale one is an error and not undefined behaviour
 //! of ours; handles are therefore plain values here.
 
-use std::mem::MaybeUninit;
-
 use cuda_sys_shim::cuda::*;
-
-pub type Result<T = ()> = std::result::Result<T, CUresult>;
-
-/// Calls a driver function with one output.
-pub fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
-    let mut value = MaybeUninit::zeroed();
-    call(value.as_mut_ptr()).check()?;
-    // SAFETY: the driver's outputs are C types, for which zeros and whatever it wrote are valid.
-    Ok(unsafe { value.assume_init() })
-}
-
-/// Makes a call a few times if need be. For one whose failure nobody else could make good.
-pub fn insist<T>(call: impl Fn() -> Result<T>) -> Result<T> {
-    const ATTEMPTS: usize = 4;
-    (1..ATTEMPTS).fold(call(), |outcome, _| outcome.or_else(|_| call()))
-}
+pub use ulms_platform::calls::{Result, access_for, device_attribute, insist, output};
 
 macro_rules! handle {
     ($(#[$doc:meta])* $name:ident($raw:ty)) => {
@@ -285,11 +268,6 @@ pub fn is_primary_active(device: CUdevice) -> bool {
     output(|active| unsafe { cuDevicePrimaryCtxGetState(device, &mut flags, active) }) != Ok(0)
 }
 
-pub fn device_attribute(device: CUdevice, attribute: CUdevice_attribute) -> Result<i32> {
-    // SAFETY: `output` supplies the only pointer.
-    output(|value| unsafe { cuDeviceGetAttribute(value, attribute, device) })
-}
-
 /// While it lives, this thread's calls do not spoil a graph capture that is under way.
 pub struct RelaxedCapture(Result<CUstreamCaptureMode>);
 
@@ -317,17 +295,6 @@ impl RelaxedCapture {
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
         let _ = self.0.and_then(Self::exchange);
-    }
-}
-
-/// Read and write access for a device.
-pub fn access_for(device: CUdevice) -> CUmemAccessDesc {
-    CUmemAccessDesc {
-        location: CUmemLocation {
-            type_: CU_MEM_LOCATION_TYPE_DEVICE,
-            id: device,
-        },
-        flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
     }
 }
 

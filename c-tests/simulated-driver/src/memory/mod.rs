@@ -91,6 +91,7 @@ pub struct Memory {
     graph_memory: Vec<(Weak<GraphMemory>, CUdeviceptr)>,
     devices: Vec<Rc<Meter>>,
     host: Rc<Meter>,
+    first_node_peak: u64,
     managed: Managed,
 }
 
@@ -116,6 +117,7 @@ impl Memory {
                 .map(meter)
                 .collect::<Result<_, String>>()?,
             host: Meter::new(settings.host_memory, None),
+            first_node_peak: 0,
             managed: Managed::default(),
         })
     }
@@ -238,6 +240,7 @@ impl Memory {
             ),
             ("live_host_bytes", self.host.used.get()),
             ("peak_host_bytes", self.host.peak.get()),
+            ("peak_first_node_bytes", self.first_node_peak),
             (
                 "live_handles",
                 self.handles.values().filter(|it| it.is_held()).count() as u64,

@@ -103,6 +103,14 @@ impl Memory {
         self.handles[&(mapping.handle as _)].properties
     }
 
+    /// The memory of the handles whose properties are chosen.
+    pub(super) fn bytes_where(&self, is_chosen: impl Fn(&CUmemAllocationProp) -> bool) -> u64 {
+        let chosen = self.handles.values().filter(|it| is_chosen(&it.properties));
+        chosen
+            .filter_map(|it| Some(it.backing.upgrade()?.size))
+            .sum()
+    }
+
     fn forget_if_unused(&mut self, handle: HandleValue) {
         if self.handles[&(handle as _)].backing.strong_count() == 0 {
             self.handles.remove(&(handle as _));
@@ -271,10 +279,14 @@ impl Driver {
             _ => return Err(CUDA_ERROR_NOT_SUPPORTED),
         }
         let site = self.site(properties.location)?;
-        if site == Site::Host {
+        let CUmemLocation { type_, id } = properties.location;
+        if type_ == CU_MEM_LOCATION_TYPE_HOST {
+            let is_private = properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_NONE;
+            valid(self.settings.version >= 13000 && is_private)?;
+            self.supports("plain-host")?;
+        } else if site == Site::Host {
             valid(
-                properties.location.type_ == CU_MEM_LOCATION_TYPE_HOST_NUMA
-                    && properties.location.id == 0,
+                type_ == CU_MEM_LOCATION_TYPE_HOST_NUMA && (0..self.settings.nodes()).contains(&id),
             )?;
             self.supports("host-numa")?;
         }
@@ -288,6 +300,31 @@ impl Driver {
     ) -> Outcome<HandleValue> {
         let site = self.physical_site(&properties)?;
         valid(size > 0 && size.is_multiple_of(GRANULARITY))?;
+        let CUmemLocation { type_, id } = properties.location;
+        let uses = [
+            ("host-numa", type_ == CU_MEM_LOCATION_TYPE_HOST_NUMA),
+            ("plain-host", type_ == CU_MEM_LOCATION_TYPE_HOST),
+            (
+                "export",
+                properties.requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE,
+            ),
+        ];
+        valid(
+            !uses
+                .iter()
+                .any(|&(feature, is_used)| is_used && self.settings.refuses(feature)),
+        )?;
+        let node = self.settings.node_memory.get(id as usize);
+        if let Some(&capacity) = node.filter(|_| type_ == CU_MEM_LOCATION_TYPE_HOST_NUMA) {
+            let used = size
+                + self
+                    .memory
+                    .bytes_where(|it| (it.location.type_, it.location.id) == (type_, id));
+            require(used <= capacity, CUDA_ERROR_OUT_OF_MEMORY)?;
+            if id == 0 {
+                self.memory.first_node_peak = self.memory.first_node_peak.max(used);
+            }
+        }
         let backing = self.memory.charged(site, size)?;
         Ok(self.memory.add_handle(backing, properties))
     }

@@ -72,13 +72,21 @@ pub fn export(memory: &Description) -> Result<CUipcMemHandle> {
     static SERVER: LazyLock<io::Result<[u64; 2]>> = LazyLock::new(start_server);
     // Like the driver, this serves only what `cuMemAlloc` gave.
     memory.context.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    let device = &gpu::get(memory.device)?.device;
+    if !device.tiers.kind_of_frames().is_exportable {
+        log!(
+            Warn,
+            "this driver cannot send paged memory to another process"
+        );
+        return Err(CUDA_ERROR_NOT_SUPPORTED);
+    }
     let server = *SERVER.as_ref().map_err(|error| {
         log!(Error, "cannot open a socket for sharing memory: {error}");
         CUDA_ERROR_OPERATING_SYSTEM
     })?;
     super::anchor(Anchor::UntilFreed, memory.range.clone())?;
     let Range { start, end } = memory.range;
-    let page_bytes = gpu::get(memory.device)?.device.page_bytes;
+    let page_bytes = device.page_bytes;
     let export = Export {
         magic: MAGIC,
         server,

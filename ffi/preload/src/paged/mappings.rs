@@ -53,11 +53,17 @@ pub fn unreserve(range: Range<u64>) -> Result {
 pub fn create(bytes: u64, properties: &CUmemAllocationProp) -> Result<Handle> {
     let _relaxed = RelaxedCapture::begin();
     let ordinal = properties.location.id;
-    if properties.requestedHandleTypes.0 & !CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR.0 != 0 {
-        // Programs find out whether fabric handles are permitted by trying to create one.
+    let gpu = gpu::get(ordinal)?;
+    let known_to_work = gpu
+        .device
+        .tiers
+        .kind_of_frames()
+        .properties()
+        .requestedHandleTypes;
+    if properties.requestedHandleTypes.0 & !known_to_work.0 != 0 {
+        // Programs find out whether a type of handle is permitted by trying to create one.
         Memory::create(GRANULE, properties)?.release();
     }
-    let gpu = gpu::get(ordinal)?;
     let mut space = lock(&gpu.space);
     supply::check_room_for(&gpu.device, bytes)?;
     gpu.device.tell([Event::Promised(bytes)]);

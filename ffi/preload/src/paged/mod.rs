@@ -29,7 +29,6 @@ mod lanes;
 mod limits;
 mod link;
 pub mod mappings;
-mod memory;
 mod mode;
 mod neighbours;
 mod operands;
@@ -60,6 +59,8 @@ mod usage;
 mod waiting;
 mod worker;
 mod writes;
+
+use ulms_platform::memory;
 
 pub use addresses::owns;
 pub use allocations::{Description, allocate, describe, free, is_vacant};

@@ -7,6 +7,7 @@ use ulms_core::arena::Arena;
 use ulms_core::engine::Event;
 use ulms_core::paging::page_bytes_for;
 use ulms_core::tracker::Owner;
+use ulms_platform::Kinds;
 use ulms_settings::{Amount, Engine, Size};
 
 use super::addresses::{self, MOST_DEVICES};
@@ -19,7 +20,7 @@ use super::{
     registration, steward, supply, tidying, waiting, worker,
 };
 use crate::blocks;
-use crate::driver::{self, Context, RelaxedCapture, Result, Stream, device_attribute};
+use crate::driver::{self, Context, RelaxedCapture, Result, Stream};
 use crate::gate::GATE;
 use crate::runtime::{lock, settings};
 
@@ -54,18 +55,7 @@ pub fn serves(context: Context) -> Result<bool> {
 
 /// Fails with what the driver lacks.
 fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu, &'static str> {
-    if entry::cuFuncGetParamInfo.address().is_null()
-        || entry::cuKernelGetParamInfo.address().is_null()
-    {
-        return Err("the driver is older than CUDA 12.4, and cannot describe kernel arguments");
-    }
-    if device_attribute(
-        ordinal,
-        CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-    ) != Ok(1)
-    {
-        return Err("the driver has no virtual memory management for it");
-    }
+    ulms_platform::check_driver(ordinal)?;
     let (free, total) = context
         .memory()
         .map_err(|_| "the driver does not report its memory")?;
@@ -83,12 +73,13 @@ fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu
     let addresses = addresses::addresses_of(ordinal)
         .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
     let aliases = addresses.end - (addresses.end - addresses.start) / 4;
+    let kinds = context.within(|| Ok(Kinds::find(ordinal, addresses.start)));
+    let kinds = kinds.map_err(|_| "its context cannot be used")??;
     let claim = neighbours::claim_on(ordinal);
-    let tiers = Tiers::new(ordinal, page_bytes, aliases..addresses.end, claim)
-        .map_err(|_| "the driver cannot map host memory into it")?;
+    let tiers = Tiers::new(ordinal, &kinds, page_bytes, aliases..addresses.end, claim);
     log!(
         Info,
-        "GPU {ordinal}: a budget of up to {}, in pages of {}, from {:#x}",
+        "GPU {ordinal}: a budget of up to {}, in pages of {}, from {:#x}; {kinds}",
         Size(ceiling),
         Size(page_bytes),
         addresses.start

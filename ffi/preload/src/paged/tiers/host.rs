@@ -5,10 +5,11 @@ use std::sync::{Arc, OnceLock};
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::paging::Tier;
+use ulms_platform::Kind;
 use ulms_settings::Claim;
 
 use super::source::{Aliases, Owned, Source};
-use crate::driver::{Context, RelaxedCapture, Result, device_attribute};
+use crate::driver::{Context, RelaxedCapture};
 use crate::paged::neighbours::pinned_by_others;
 use crate::runtime::settings;
 use crate::statistics::counters;
@@ -61,25 +62,50 @@ impl Limit {
     }
 }
 
-pub fn source(device: CUdevice, aliases: Aliases, claim: &'static Claim) -> Result<Arc<Source>> {
-    let source = Source {
+pub fn source(
+    device: CUdevice,
+    kind: Kind,
+    aliases: Aliases,
+    claim: &'static Claim,
+) -> Arc<Source> {
+    Arc::new(Source {
         device,
         tier: Tier::Host,
-        location: CUmemLocation {
-            type_: CU_MEM_LOCATION_TYPE_HOST_NUMA,
-            // A machine without NUMA answers -1, and wants node 0.
-            id: device_attribute(device, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?.max(0),
-        },
-        handle_types: CU_MEM_HANDLE_TYPE_NONE,
+        kind,
         aliases,
         statistics: [&counters().host_bytes, &counters().peak_host_bytes],
         claimed: &claim.pinned,
-    };
-    source.check()
+    })
 }
 
-/// As many of `count` slots as the driver and the limit give, with their aliases mapped.
-pub fn create(source: &Arc<Source>, count: usize, page_bytes: u64, context: Context) -> Vec<Owned> {
+/// As many of `count` slots as the driver and the limit give, with their aliases mapped. Each
+/// source gives what those before it could not.
+pub fn create(
+    sources: &[Arc<Source>],
+    count: usize,
+    page_bytes: u64,
+    context: Context,
+) -> Vec<Owned> {
+    let mut slots = Vec::new();
+    for source in sources {
+        if slots.len() < count {
+            slots.extend(create_from(
+                source,
+                count - slots.len(),
+                page_bytes,
+                context,
+            ));
+        }
+    }
+    slots
+}
+
+fn create_from(
+    source: &Arc<Source>,
+    count: usize,
+    page_bytes: u64,
+    context: Context,
+) -> Vec<Owned> {
     // Another job may be pinning too, so each slot is checked against what that has by then.
     let (begun, limit) = (AtomicUsize::new(0), Limit::now());
     let pin_one = |_| {
@@ -90,7 +116,8 @@ pub fn create(source: &Arc<Source>, count: usize, page_bytes: u64, context: Cont
         let _relaxed = RelaxedCapture::begin();
         // Relaxed: the counter only shares out the work.
         let share = (0..).take_while(|_| begun.fetch_add(1, Relaxed) < count);
-        let slots = context.within(|| Ok(Vec::from_iter(share.filter_map(pin_one))));
+        // A full node is slow to refuse, so each thread asks it only once.
+        let slots = context.within(|| Ok(Vec::from_iter(share.map_while(pin_one))));
         slots.unwrap_or_default()
     };
     let threads = (count as u64 * page_bytes / LEAST_BYTES_FOR_A_THREAD) as usize;

@@ -11,6 +11,7 @@ use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 use ulms_core::arena::Arena;
 use ulms_core::paging::{Extent, Tier};
+use ulms_platform::{Kind, Kinds};
 use ulms_settings::Claim;
 
 pub use self::host::{host_limit, host_room};
@@ -22,7 +23,7 @@ use crate::runtime::lock;
 
 pub struct Tiers {
     card: Arc<Source>,
-    host: Arc<Source>,
+    host: Vec<Arc<Source>>,
     page_bytes: u64,
     owned: Mutex<FxHashMap<Extent, Owned>>,
 }
@@ -30,17 +31,23 @@ pub struct Tiers {
 impl Tiers {
     pub fn new(
         device: CUdevice,
+        kinds: &Kinds,
         page_bytes: u64,
         aliases: Range<u64>,
         claim: &'static Claim,
-    ) -> Result<Self> {
+    ) -> Self {
         let aliases = Arc::new(Mutex::new(Arena::new(aliases, page_bytes)));
-        Ok(Self {
-            card: card::source(device, aliases.clone(), claim)?,
-            host: host::source(device, aliases, claim)?,
+        let host = |&kind| host::source(device, kind, aliases.clone(), claim);
+        Self {
+            card: card::source(device, kinds.card, aliases.clone(), claim),
+            host: kinds.host.iter().map(host).collect(),
             page_bytes,
             owned: Mutex::default(),
-        })
+        }
+    }
+
+    pub fn kind_of_frames(&self) -> Kind {
+        self.card.kind
     }
 
     /// Extents of one page each, as many as can be had within `bytes`.

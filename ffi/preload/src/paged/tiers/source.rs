@@ -4,22 +4,22 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use cuda_sys_shim::cuda::*;
-use ulms_core::arena::{Arena, GRANULE};
+use ulms_core::arena::Arena;
 use ulms_core::paging::{Extent, Tier};
+use ulms_platform::Kind;
 
-use crate::driver::{self, Result, output};
+use crate::driver::{self, Result};
 use crate::paged::memory::{self, Memory};
 use crate::runtime::lock;
 
 /// Addresses for our own use, apart from the program's so that those pack tightly.
 pub type Aliases = Arc<Mutex<Arena>>;
 
-/// Where one device gets the memory of one tier.
+/// Where one device gets one kind of memory for a tier.
 pub struct Source {
     pub device: CUdevice,
     pub tier: Tier,
-    pub location: CUmemLocation,
-    pub handle_types: CUmemAllocationHandleType,
+    pub kind: Kind,
     pub aliases: Aliases,
     /// The whole process's bytes of this tier, and their peak. Relaxed, since they publish nothing.
     pub statistics: [&'static AtomicU64; 2],
@@ -36,18 +36,6 @@ pub struct Owned {
 }
 
 impl Source {
-    /// Fails if the driver cannot make such memory in units that divide our pages.
-    pub fn check(self) -> Result<Arc<Self>> {
-        let properties = self.properties();
-        // SAFETY: the properties are a reference, and `output` supplies the other pointer.
-        let unit = output(|unit| unsafe {
-            cuMemGetAllocationGranularity(unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM)
-        })?;
-        (GRANULE.is_multiple_of(unit as u64))
-            .then(|| Arc::new(self))
-            .ok_or(CUDA_ERROR_NOT_SUPPORTED)
-    }
-
     /// Fails rather than take the whole process past `limit`.
     pub fn create(self: &Arc<Self>, bytes: u64, limit: u64) -> Result<Owned> {
         let [total, peak] = self.statistics;
@@ -59,7 +47,7 @@ impl Source {
         let aliases = lock(&self.aliases).reserve(bytes, bytes);
         let create = |aliases: std::ops::Range<u64>| {
             let (tier, start) = (self.tier, aliases.start);
-            let memory = Memory::create(bytes, &self.properties())
+            let memory = Memory::create(bytes, &self.kind.properties())
                 .inspect_err(|_| lock(&self.aliases).release(aliases))?;
             peak.fetch_max(before + bytes, Relaxed);
             Ok(Owned {
@@ -76,15 +64,6 @@ impl Source {
     fn count_down(&self, bytes: u64) {
         self.statistics[0].fetch_sub(bytes, Relaxed);
         self.claimed.fetch_sub(bytes, Relaxed);
-    }
-
-    fn properties(&self) -> CUmemAllocationProp {
-        CUmemAllocationProp {
-            type_: CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: self.location,
-            requestedHandleTypes: self.handle_types,
-            ..Default::default()
-        }
     }
 }
 

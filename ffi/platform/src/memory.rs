@@ -2,13 +2,14 @@
 
 use cuda_sys_shim::cuda::*;
 
-use crate::driver::{self, Result, output};
+use crate::calls::{Result, insist, output};
 
 /// Names physical memory, which something else owns.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Memory(pub CUmemGenericAllocationHandle);
 
 impl Memory {
+    /// The caller owns it.
     pub fn create(bytes: u64, properties: &CUmemAllocationProp) -> Result<Self> {
         // SAFETY: the properties are a reference, and `output` supplies the other pointer.
         output(|handle| unsafe { cuMemCreate(handle, bytes as usize, properties, 0) }).map(Self)
@@ -37,12 +38,14 @@ impl Memory {
         })
     }
 
+    /// Its owner gives it up.
     pub fn release(self) {
         // SAFETY: the driver checks the handle, and keeps the memory for as long as it is mapped.
-        let _ = driver::insist(|| unsafe { cuMemRelease(self.0) }.check());
+        let _ = insist(|| unsafe { cuMemRelease(self.0) }.check());
     }
 }
 
+/// Makes mapped addresses usable.
 pub fn grant(address: u64, bytes: u64, access: &[CUmemAccessDesc]) -> Result {
     // SAFETY: the array is a slice.
     unsafe { cuMemSetAccess(address, bytes as usize, access.as_ptr(), access.len()) }.check()
@@ -51,5 +54,5 @@ pub fn grant(address: u64, bytes: u64, access: &[CUmemAccessDesc]) -> Result {
 /// No queued work may touch the range: the driver does not wait for any.
 pub fn unmap(address: u64, bytes: u64) -> Result {
     // SAFETY: these addresses are the GPU's, so no host memory is affected.
-    driver::insist(|| unsafe { cuMemUnmap(address, bytes as usize) }.check())
+    insist(|| unsafe { cuMemUnmap(address, bytes as usize) }.check())
 }

@@ -1,0 +1,58 @@
+//! Machines other than the usual one: containers, WSL, several sockets and GPUs, and old runtimes.
+
+use ulms_c_tests::{Finished, Run};
+
+use crate::harness::{MIB, assert_tidy, check_all, paged};
+
+/// The job pages, and ulms has no complaint.
+fn pages(run: Run) -> Finished {
+    let run = run.succeed();
+    assert_tidy(&run);
+    assert!(run.stat("bytes_out") > 0 && run.stderr.is_empty(), "{run}");
+    run
+}
+
+/// The job runs as it would without ulms, and one line says why.
+fn runs_unpaged(run: Run, cause: &str) {
+    let run = run.env("ULMS_LOG_LEVEL", "warn").succeed();
+    assert!(
+        run.stderr.lines().count() == 1 && run.stderr.contains(cause),
+        "{run}"
+    );
+    assert!(run.counter("cuMemAlloc") > 0, "{run}");
+}
+
+#[test]
+fn a_container_that_refuses_numa_memory_pages_to_plain_host_memory() {
+    let cases = ["lookup/linked", "launch/operands_larger_than_the_budget"];
+    check_all(cases, |case| {
+        _ = pages(paged(case).driver("REFUSED", "host-numa"))
+    });
+}
+
+#[test]
+fn with_no_kind_of_host_memory_the_job_has_the_whole_card() {
+    let run = paged("lookup/linked").driver("REFUSED", "host-numa");
+    runs_unpaged(run.driver("VERSION", "12080"), "SYS_NICE");
+}
+
+#[test]
+fn slots_come_from_another_node_when_the_nearest_is_empty_or_full() {
+    check_all(
+        [("none,1GiB", 0), ("8MiB,1GiB", 8 * MIB)],
+        |&(nodes, near)| {
+            let run = paged("lookup/linked").driver("VERSION", "12080");
+            let run = pages(run.driver("NODE_MEMORY", nodes));
+            assert_eq!(run.counter("peak_first_node_bytes"), near, "{run}");
+        },
+    );
+}
+
+#[test]
+fn slots_come_from_the_nearest_node_while_it_has_room() {
+    let run = pages(paged("lookup/linked").driver("NODE_MEMORY", "1GiB,1GiB"));
+    assert_eq!(
+        run.counter("peak_first_node_bytes"),
+        run.stat("peak_host_bytes")
+    );
+}
