@@ -36,6 +36,11 @@ def allocator(setting: str) -> Case:
     return Case("training", "perceptron", {"PYTORCH_CUDA_ALLOC_CONF": setting}, needs_cuda=True)
 
 
+def refusing(features: str) -> Case:
+    """Behind a loader like WSL's. See loader.py."""
+    return Case("training", "perceptron", {"LOADER_REFUSES": features}, needs_cuda=True)
+
+
 CASES = {
     "compile": Case("training", "compiled", INDUCTOR),
     "reduce-overhead": Case("training", "reduce_overhead", INDUCTOR),
@@ -58,6 +63,9 @@ CASES = {
     "out-of-memory": Case("training", "out_of_memory", options=("--host-memory", "3GiB")),
     "malloc-async": allocator("backend:cudaMallocAsync"),
     "expandable-segments": allocator("expandable_segments:True"),
+    "platform-container": refusing("host-numa"),
+    "platform-loader": refusing(""),
+    "platform-wsl": refusing("export"),
     "linalg": Case("operations", "linalg"),
     "grouped-gemm": Case("operations", "grouped_gemm"),
     "chunk-cat": Case("operations", "uploaded_tables"),

@@ -22,6 +22,7 @@ from typing import Any
 from card import Card
 from catalog import CASES, MODELS, NVCC_PROGRAMS, Case
 from child import GIB, HERE, MIB, Child, Outcome, python
+from loader import behind_loader
 
 BUDGET = 512 * MIB
 TOLERANCE = 5e-3
@@ -89,7 +90,8 @@ class Suite:
         return python(*launcher, "-m", "cases", case.module, case.function)
 
     def run(self, case: Case, ulms: list[str], extra_seconds: float = 0) -> Outcome:
-        child = Child(self.command(case), [*ulms, *case.options] if ulms else [], case.env)
+        env = behind_loader(case.env)
+        child = Child(self.command(case), [*ulms, *case.options] if ulms else [], env)
         outcome = child.finish(self.arguments.timeout + extra_seconds)
         outcome.result["status"] = outcome.status
         where = "under ulms" if ulms else "natively"

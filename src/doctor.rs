@@ -10,7 +10,7 @@ use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::{CudaContext, sys};
 use opencl3::device::{CL_DEVICE_TYPE_ALL, Device, get_all_devices};
 use serde_json::{Value, json};
-use ulms_platform::{Kinds, TRIAL_BYTES};
+use ulms_platform::{Kinds, TRIAL_BYTES, exports};
 use ulms_settings::{Settings, Size, usable_host_memory};
 
 use crate::{carried, gpu, table};
@@ -164,6 +164,7 @@ fn paged_engine(context: &CudaContext) -> Result<(String, Value)> {
     gpu::lend_driver();
     context.bind_to_thread()?;
     ulms_platform::check_driver(device).map_err(Error::msg)?;
+    ensure!(gpu::is_launch_recognised(), exports::UNRECOGNISED);
     // SAFETY: the pointer is to a live integer.
     let reserved = unsafe { sys::cuMemAddressReserve(&mut address, bytes, 0, 0, 0) };
     reserved

@@ -1,7 +1,9 @@
 //! The CUDA driver, as the command itself uses it.
 
 use anyhow::{Context, Result, ensure};
+use cuda_sys_shim::cuda::{cuGetProcAddress_v2, entry};
 use cudarc::driver::{CudaContext, sys};
+use ulms_platform::exports::{LAUNCH, is_drivers_export};
 
 /// How many GPUs there are: at least one, or else an error that says why there is none.
 pub fn count() -> Result<usize> {
@@ -21,4 +23,13 @@ pub fn lend_driver() {
         let symbol = unsafe { sys::culib().get(name.to_bytes_with_nul()) };
         symbol.map_or(std::ptr::null_mut(), |address| *address)
     });
+}
+
+/// Whether the library can tell the function that CUDA's runtime is given for launches. Call
+/// [`lend_driver`] first.
+pub fn is_launch_recognised() -> bool {
+    let (mut found, status) = (std::ptr::null_mut(), std::ptr::null_mut());
+    // SAFETY: the name is a C string, the output is a local, and the status is optional.
+    unsafe { cuGetProcAddress_v2(LAUNCH.as_ptr(), &mut found, 12000, 0, status) };
+    found == entry::cuLaunchKernel.address() || is_drivers_export(found.addr(), LAUNCH)
 }

@@ -1,6 +1,9 @@
 //! Machines other than the usual one: containers, WSL, several sockets and GPUs, and old runtimes.
 
-use ulms_c_tests::{Finished, Run};
+use std::process::Command;
+
+use tempfile::TempDir;
+use ulms_c_tests::{Finished, Run, repository, simulated_driver};
 
 use crate::harness::{MIB, assert_tidy, check_all, paged};
 
@@ -55,4 +58,48 @@ fn slots_come_from_the_nearest_node_while_it_has_room() {
         run.counter("peak_first_node_bytes"),
         run.stat("peak_host_bytes")
     );
+}
+
+/// A folder whose `libcuda.so.1` loads the simulated driver.
+fn loader() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    let mut build = Command::new(repository().join("c-tests/clients/build-loader"));
+    build.arg(simulated_driver().join("libcuda.so.1"));
+    assert!(build.arg(folder.path()).status().unwrap().success());
+    folder
+}
+
+#[test]
+fn behind_a_loader_each_way_of_finding_functions_pages() {
+    let loader = loader();
+    let ways = [
+        "linked",
+        "dlsym_in_the_driver",
+        "proc_address",
+        "per_thread_proc_address",
+    ];
+    check_all(ways, |way| {
+        let run = paged(&format!("lookup/{way}")).env("LD_LIBRARY_PATH", loader.path());
+        pages(run.env("LOADER_REFUSES", "host-numa,export"));
+    });
+}
+
+#[test]
+fn launches_that_cannot_be_seen_are_not_paged() {
+    let loader = loader();
+    let run = paged("platform/launches_by_lookup").env("LD_LIBRARY_PATH", loader.path());
+    runs_unpaged(run.env("LOADER_REFUSES", "lookup"), "does not export");
+}
+
+#[test]
+fn a_driver_that_refuses_file_descriptors_pages_without_them() {
+    pages(paged("platform/nothing_can_be_exported").driver("REFUSED", "export"));
+}
+
+#[test]
+fn a_bypass_is_noticed_on_wsl() {
+    let run = paged("platform/bypass_on_wsl")
+        .env("ULMS_LOG_LEVEL", "warn")
+        .succeed();
+    assert!(run.stderr.contains("without passing through ulms"), "{run}");
 }

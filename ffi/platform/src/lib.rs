@@ -4,6 +4,7 @@
 //! `ulms doctor` make the same trials, so they cannot disagree.
 
 pub mod calls;
+pub mod exports;
 mod kinds;
 pub mod memory;
 mod system;

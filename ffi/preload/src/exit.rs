@@ -7,6 +7,9 @@ use cuda_sys_shim::cuda::*;
 use crate::runtime::{guard, is_forked, settings};
 use crate::{linker, losses, paged, recorder, signals, statistics};
 
+/// On Linux, and on WSL.
+const COMPUTE_DEVICES: [&str; 2] = ["/dev/nvidia-uvm", "/dev/dxg"];
+
 /// Runs after the program's own exit handlers, which may still use the GPU.
 #[used]
 #[unsafe(link_section = ".fini_array")]
@@ -53,10 +56,10 @@ fn warn_if_bypassed() {
             CUDA_SUCCESS => true,
             // The driver has been torn down, but its compute device stays mapped.
             CUDA_ERROR_DEINITIALIZED => std::fs::read_to_string("/proc/self/maps")
-                .is_ok_and(|maps| maps.contains("/dev/nvidia-uvm")),
+                .is_ok_and(|maps| COMPUTE_DEVICES.iter().any(|it| maps.contains(it))),
             _ => false,
         };
-    if has_started && linker::is_first_copy() {
+    if has_started && linker::is_first_copy() && !linker::has_unseen_launches() {
         log!(
             Warn,
             "this program used the CUDA driver without passing through ulms, so nothing was paged"

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
 use cuda_sys_shim::Entry;
 use libc::{RTLD_LAZY, RTLD_NEXT, RTLD_NOLOAD};
@@ -12,6 +12,19 @@ pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void
 
 const DRIVER: &CStr = c"libcuda.so.1";
 const OWN_EXPORT: &CStr = c"fromFrameworkMalloc";
+
+/// Relaxed: the program orders a lookup before the calls that depend on it.
+static HAS_UNSEEN_LAUNCHES: AtomicBool = AtomicBool::new(false);
+
+/// The program has been given a way to launch kernels that we cannot stand in for. True the first time.
+#[cold]
+pub fn note_unseen_launches() -> bool {
+    !HAS_UNSEEN_LAUNCHES.swap(true, Relaxed)
+}
+
+pub fn has_unseen_launches() -> bool {
+    HAS_UNSEEN_LAUNCHES.load(Relaxed)
+}
 
 /// Looks an address up once, with no lock: `dlsym` is called from inside allocators and constructors.
 /// Every thread finds the same value, so Relaxed is enough.

@@ -5,6 +5,7 @@ use std::panic::catch_unwind;
 
 use cuda_sys_shim::cuda::entry;
 use libc::{RTLD_DEFAULT, RTLD_NEXT};
+use ulms_platform::exports::is_driver_file;
 
 use super::{Hook, table::HOOKS};
 use crate::linker::{self, Dlsym};
@@ -81,9 +82,9 @@ fn is_downstream(hook: &Hook, caller: *const c_void) -> bool {
         &entry::cuGetProcAddress_v2,
     ];
     linker::is_driver_loaded()
-        && linker::file_of(caller).is_some_and(|caller| {
-            next.iter()
-                .any(|next| linker::file_of(next.address()) == Some(caller))
+        && linker::segment_at(caller).is_some_and(|caller| {
+            is_driver_file(caller.path)
+                || (next.iter()).any(|next| linker::file_of(next.address()) == Some(caller.base))
         })
 }
 

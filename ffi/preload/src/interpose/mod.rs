@@ -8,6 +8,7 @@ use std::ffi::{CStr, c_char, c_void};
 
 use cuda_sys_shim::Entry;
 use cuda_sys_shim::cuda::*;
+use ulms_platform::exports;
 
 use crate::calls::{Call, Real};
 use crate::driver::{Result, Stream};
@@ -27,7 +28,9 @@ impl Hook {
     fn replaces(&self, address: *mut c_void) -> bool {
         !address.is_null()
             && (address == self.real.address()
-                || address == linker::find_in_driver(self.real.name()))
+                || address == linker::find_in_driver(self.real.name())
+                || (linker::is_driver_loaded()
+                    && exports::is_drivers_export(address.addr(), self.real.name())))
     }
 }
 
@@ -49,6 +52,16 @@ unsafe fn get_proc_address(
         .filter(|hook| hook.real.name().to_bytes().starts_with(name.to_bytes()));
     if let Some(hook) = variants.find(|hook| hook.replaces(*found)) {
         *found = hook.ours;
+    } else if name == exports::LAUNCH
+        && !found.is_null()
+        && linker::is_first_copy()
+        && linker::note_unseen_launches()
+    {
+        log!(
+            Warn,
+            "this program runs without paging: {}",
+            exports::UNRECOGNISED
+        );
     }
     Ok(())
 }

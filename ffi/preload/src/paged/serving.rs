@@ -19,10 +19,10 @@ use super::{
     allocations, budget, contexts, faults, lanes, memory, mode, neighbours, patience, pools,
     registration, steward, supply, tidying, waiting, worker,
 };
-use crate::blocks;
 use crate::driver::{self, Context, RelaxedCapture, Result, Stream};
 use crate::gate::GATE;
 use crate::runtime::{lock, settings};
+use crate::{blocks, linker};
 
 /// The devices that we have found we cannot serve. Relaxed: it is set under the mode's lock.
 static IS_REFUSED: [AtomicBool; MOST_DEVICES] = [const { AtomicBool::new(false) }; MOST_DEVICES];
@@ -36,7 +36,9 @@ pub fn serves(context: Context) -> Result<bool> {
     let Some(is_refused) = IS_REFUSED.get(ordinal as usize) else {
         return Ok(false);
     };
-    let is_new = || gpu::get(ordinal).is_err() && !is_refused.load(Relaxed);
+    let is_new = || {
+        gpu::get(ordinal).is_err() && !is_refused.load(Relaxed) && !linker::has_unseen_launches()
+    };
     if let Some(_transitions) = is_new().then(mode::transitions).filter(|_| is_new()) {
         let _relaxed = RelaxedCapture::begin();
         match open(ordinal, context) {
