@@ -97,6 +97,16 @@ impl Arena {
         bytes.checked_next_multiple_of(unit_for(bytes))
     }
 
+    /// A hole this long, and some pages, has a place for `bytes` that is clear of decoys.
+    pub fn roomy_length(bytes: u64) -> u64 {
+        bytes.saturating_add(bytes.min(DECOY_PERIOD / 2))
+    }
+
+    /// The most addresses that are free in one range.
+    pub fn longest_hole(&self) -> u64 {
+        self.holes_by_length.last().map_or(0, |&(length, _)| length)
+    }
+
     /// Takes exactly `length` addresses, starting on a multiple of `alignment`.
     pub fn reserve(&mut self, length: u64, alignment: u64) -> Option<Range<u64>> {
         self.take(length, alignment, |start| {
@@ -130,7 +140,7 @@ impl Arena {
         Some(start..start + length)
     }
 
-    /// Gives back a range from [`Arena::place`] or [`Arena::reserve`].
+    /// Gives back a range from [`Arena::place`] or [`Arena::reserve`], or adds new addresses.
     pub fn release(&mut self, mut range: Range<u64>) {
         if self.guarded.remove(&range.start) {
             range.end += self.page_bytes;

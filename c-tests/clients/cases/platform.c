@@ -32,3 +32,41 @@ CASE(platform, launches_by_lookup, "special bare") {
     oversubscribe(launch_mix, gpu->stream);
     leave();
 }
+
+/* As PyTorch's expandable segments do for each stream on a card of 140 GiB. */
+#define SEGMENT (161280 * MIB)
+
+/* Each reservation gets a piece, so they come to more than the budget. */
+static void expand_segments(int devices, int each) {
+    Gpu *gpus[8];
+    Tensor pieces[8][40];
+    for (int device = 0; device < devices; device++) gpus[device] = enter_device(device);
+    for (int i = 0; i < each; i++)
+        for (int device = 0; device < devices; device++) {
+            use_gpu(gpus[device]);
+            Tensor *piece = &pieces[device][i];
+            *piece = tensor_at(reserve(SEGMENT) + SEGMENT - PIECE, PIECE / 16);
+            CHECK(cuMemRelease(map_new(piece->address, PIECE, on_device(device))));
+            fill(*piece, gpu->stream);
+        }
+    for (int device = 0; device < devices; device++) {
+        use_gpu(gpus[device]);
+        for (Tensor *piece = pieces[device]; piece < pieces[device] + each; piece++) {
+            VERIFY(*piece, gpu->stream);
+            CHECK(cuMemUnmap(piece->address, PIECE));
+            CHECK(cuMemAddressFree(piece->address + PIECE - SEGMENT, SEGMENT));
+            free(piece->expected);
+        }
+        leave();
+    }
+}
+
+CASE(platform, segments_on_one_gpu, "special bare") { expand_segments(1, 40); }
+CASE(platform, segments_on_eight_gpus, "special bare") { expand_segments(8, 11); }
+
+CASE(platform, more_addresses_than_there_are, "special") {
+    CUdeviceptr reserved[3];
+    for (int i = 0; i < 3; i++) reserved[i] = reserve(MIB << 22);
+    for (int i = 0; i < 3; i++) CHECK(cuMemAddressFree(reserved[i], MIB << 22));
+    oversubscribe(launch_mix, gpu->stream);
+}

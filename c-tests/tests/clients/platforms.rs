@@ -103,3 +103,20 @@ fn a_bypass_is_noticed_on_wsl() {
         .succeed();
     assert!(run.stderr.contains("without passing through ulms"), "{run}");
 }
+
+#[test]
+fn with_eight_gpus_every_streams_reservation_pages() {
+    let job = |case: &str| paged(&format!("platform/{case}")).driver("DEVICES", "8");
+    pages(job("segments_on_eight_gpus"));
+    // The second driver will reserve no more than the usual.
+    let few_addresses = job("segments_on_one_gpu").driver("FAIL", "cuMemAddressReserve:1");
+    assert_eq!(pages(few_addresses).counter("cuMemAddressReserve"), 2);
+}
+
+#[test]
+fn a_reservation_that_cannot_page_is_named_once() {
+    let run = paged("platform/more_addresses_than_there_are");
+    let run = run.env("ULMS_LOG_LEVEL", "warn").succeed();
+    assert_eq!(run.stderr.matches("cannot be paged").count(), 1, "{run}");
+    assert_tidy(&run);
+}

@@ -8,7 +8,7 @@ use ulms_core::engine::Event;
 use ulms_core::epoch::enter;
 use ulms_core::tracker::{Allocation, Owner};
 
-use super::addresses::{ordinal_at, owns};
+use super::addresses::{ordinal_at, owns, widen};
 use super::gpu::{self, Gpu};
 use super::limits::{self, Limit};
 use super::patience::{PATIENCE, poll_until};
@@ -28,7 +28,8 @@ pub fn place(gpu: &'static Gpu, bytes: u64, owner: Owner) -> Result<u64> {
     let space = &mut lock(&gpu.space);
     // It may share its first page and its last.
     supply::check_room_for(&gpu.device, bytes.saturating_sub(2 * gpu.device.page_bytes))?;
-    let placed = (space.arena.place(bytes)).ok_or_else(|| limits::met(Limit::Addresses))?;
+    let placed = (widen(&mut space.arena, gpu.device.ordinal, bytes).place(bytes))
+        .ok_or_else(|| limits::met(Limit::Addresses))?;
     supply::occupy(gpu, space, &placed, bytes)
         .inspect_err(|_| space.arena.release(placed.clone()))?;
     add(owner, placed.start..placed.start + bytes);

@@ -77,8 +77,11 @@ pub fn anchor(anchor: Anchor, range: Range<u64>) -> Result {
         hold(anchor, range.start)?;
     }
     let (mut space, mut transfers) = (lock(&gpu.space), Vec::new());
-    let own = addresses::addresses_of(gpu.device.ordinal)?;
-    for allocation in blocks::allocations_in(&intersection(&range, &own)) {
+    let is_own = |address| addresses::ordinal_at(address) == Some(gpu.device.ordinal);
+    for allocation in blocks::allocations_in(&range)
+        .iter()
+        .filter(|it| is_own(it.range.start))
+    {
         let part = intersection(&allocation.range, &range);
         transfers.push(Transfer::new(
             part.start,

@@ -5,14 +5,16 @@
 //! memory, and stops paging.
 
 use std::ops::Range;
+use std::sync::Once;
 
 use cuda_sys_shim::cuda::*;
 use ulms_core::arena::GRANULE;
 use ulms_core::engine::Event;
 use ulms_core::epoch::enter;
 use ulms_core::tracker::Owner;
+use ulms_settings::Size;
 
-use super::addresses::{ordinal_at, owns};
+use super::addresses::{ordinal_at, owns, widen};
 use super::memory::{self, Memory};
 pub use super::promises::is_ours;
 use super::promises::{self, Handle, Home, Promise, Promises, note_real};
@@ -27,7 +29,15 @@ pub fn reserve(context: Context, bytes: u64, alignment: u64) -> Option<u64> {
     // Whole pages, so that nothing outside the reservation shares one with it.
     let length = bytes.checked_next_multiple_of(gpu.device.page_bytes)?;
     let alignment = alignment.max(gpu.device.page_bytes);
-    let start = lock(&gpu.space).arena.reserve(length, alignment)?.start;
+    let (ordinal, padded) = (gpu.device.ordinal, length.checked_add(alignment)?);
+    let reserved = widen(&mut lock(&gpu.space).arena, ordinal, padded).reserve(length, alignment);
+    let Some(Range { start, .. }) = reserved else {
+        static ONCE: Once = Once::new();
+        ONCE.call_once(|| {
+            log!(Warn, "no addresses are left for a reservation of {} on GPU {ordinal}, so what is mapped there cannot be paged", Size(bytes))
+        });
+        return None;
+    };
     blocks::track(Owner::Reservation, start..start + bytes);
     Some(start)
 }

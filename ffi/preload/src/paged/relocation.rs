@@ -6,6 +6,7 @@ use cuda_sys_shim::cuda::*;
 use ulms_core::engine::Event;
 use ulms_core::tracker::Owner;
 
+use super::addresses::widen;
 use super::gpu::{self, Gpu};
 use super::memory::{self, Memory};
 use super::patience::PATIENCE;
@@ -151,7 +152,7 @@ fn copy_into(memory: Memory, from: &Range<u64>, gpu: &'static Gpu) -> Result {
     let mut space = lock(&gpu.space);
     // A dropped tensor's pages may have no memory.
     supply::revive(gpu, &mut space, from)?;
-    let alias = (space.arena)
+    let alias = widen(&mut space.arena, device.ordinal, bytes)
         .reserve(bytes.next_multiple_of(device.page_bytes), device.page_bytes)
         .ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
     drop(space);

@@ -72,7 +72,7 @@ fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu
     // Pages keep their size, and a card that is crowded now may be empty later.
     let page_bytes = page_bytes_for(chosen.map_or(free.max(total / 8), |_| ceiling));
 
-    let addresses = addresses::addresses_of(ordinal)
+    let addresses = addresses::share_of(ordinal)
         .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
     let aliases = addresses.end - (addresses.end - addresses.start) / 4;
     let kinds = context.within(|| Ok(Kinds::find(ordinal, addresses.start)));

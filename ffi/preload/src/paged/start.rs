@@ -77,8 +77,9 @@ fn try_to_finish() -> bool {
     for gpu in gpu::all() {
         gpu.device.tiers.map_aliases();
         let mut control = gpu.device.lock();
-        let own = addresses::addresses_of(gpu.device.ordinal);
-        report_dropped(&own.unwrap_or_default(), &mut control);
+        for own in addresses::ranges_of(gpu.device.ordinal) {
+            report_dropped(&own, &mut control);
+        }
         control.apply(Event::EarlierWorkFinished);
         gpu.device.wake();
     }

@@ -9,6 +9,7 @@ use ulms_core::paging::{Extent, Tier};
 use ulms_platform::Kind;
 
 use crate::driver::{self, Result};
+use crate::paged::addresses::widen;
 use crate::paged::memory::{self, Memory};
 use crate::runtime::lock;
 
@@ -44,7 +45,7 @@ impl Source {
         let before = before.map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
         // First, so that no other job takes the card for smaller than it is.
         self.claimed.fetch_add(bytes, Relaxed);
-        let aliases = lock(&self.aliases).reserve(bytes, bytes);
+        let aliases = widen(&mut lock(&self.aliases), self.device, bytes).reserve(bytes, bytes);
         let create = |aliases: std::ops::Range<u64>| {
             let (tier, start) = (self.tier, aliases.start);
             let memory = Memory::create(bytes, &self.kind.properties())
