@@ -83,7 +83,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     }
     let advice = "Free some memory, or raise the container's limit or ULMS_HOST_MEMORY.";
     findings.add("host memory", advice, host_memory(&settings));
-    ready &= check_cuda(&mut findings);
+    ready &= check_cuda(&mut findings, &settings);
     let advice =
         "Only HPVM's OpenCL nodes need one. Install your GPU vendor's OpenCL driver, or PoCL.";
     findings.add("OpenCL", advice, opencl());
@@ -123,7 +123,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
 }
 
 /// Returns whether the paged engine can run on some GPU.
-fn check_cuda(findings: &mut Findings) -> bool {
+fn check_cuda(findings: &mut Findings, settings: &Settings) -> bool {
     let count = gpu::count();
     let ordinals = 0..*count.as_ref().unwrap_or(&0);
     let advice = "Install NVIDIA's driver, 550 or later. In a container, pass the GPU in. Check CUDA_VISIBLE_DEVICES.";
@@ -147,7 +147,11 @@ fn check_cuda(findings: &mut Findings) -> bool {
         let advice = "Paging is no faster than the link. See `nvidia-smi -q` for its width and for other jobs.";
         findings.add(&format!("{topic} link"), advice, link(&context));
         let advice = "Programs will run unpaged on it. A newer driver may help.";
-        can_page |= findings.add(&format!("{topic} paged"), advice, paged_engine(&context));
+        can_page |= findings.add(
+            &format!("{topic} paged"),
+            advice,
+            paged_engine(&context, settings),
+        );
         let advice = "Use the paged engine, which is the default.";
         findings.add(
             &format!("{topic} unified"),
@@ -159,7 +163,7 @@ fn check_cuda(findings: &mut Findings) -> bool {
 }
 
 /// Makes the trials that the library makes.
-fn paged_engine(context: &CudaContext) -> Result<(String, Value)> {
+fn paged_engine(context: &CudaContext, settings: &Settings) -> Result<(String, Value)> {
     let (device, bytes, mut address) = (context.cu_device(), TRIAL_BYTES as usize, 0);
     gpu::lend_driver();
     context.bind_to_thread()?;
@@ -170,12 +174,12 @@ fn paged_engine(context: &CudaContext) -> Result<(String, Value)> {
     reserved
         .result()
         .context("no address space could be reserved")?;
-    let kinds = Kinds::find(device, address);
+    let kinds = Kinds::find(device, address, settings.rdma);
     // SAFETY: the reservation above, which is empty again.
     unsafe { sys::cuMemAddressFree(address, bytes) };
     let kinds = kinds.map_err(Error::msg)?;
     let places = Vec::from_iter(kinds.host.iter().map(ToString::to_string));
-    let facts = json!({"pages_to": places, "can_share": kinds.card.is_exportable});
+    let facts = json!({"pages_to": places, "can_share": kinds.card.is_exportable, "rdma": kinds.card.is_rdma_capable});
     Ok((format!("can run; {kinds}"), facts))
 }
 

@@ -53,6 +53,7 @@ enum {
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11,
     CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12,
+    CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE = 15,
 };
 #define CU_STREAM_PER_THREAD ((CUstream)2)
 #define CU_LAUNCH_PARAM_BUFFER_POINTER ((void *)1)
@@ -61,7 +62,7 @@ enum {
 typedef struct { int type, id; } CUmemLocation;
 typedef struct { CUmemLocation location; int flags; } CUmemAccessDesc;
 typedef struct { int type, requestedHandleTypes; CUmemLocation location; void *reserved[2]; } CUmemAllocationProp;
-typedef struct { int allocType, handleTypes; CUmemLocation location; void *reserved[9]; } CUmemPoolProps;
+typedef struct { int allocType, handleTypes; CUmemLocation location; void *security; size_t maxSize; unsigned short usage; char reserved[54]; } CUmemPoolProps;
 typedef struct { char reserved[64]; } CUipcMemHandle;
 typedef struct { int srcAccessOrder; CUmemLocation srcLocHint, dstLocHint; unsigned flags; } CUmemcpyAttributes;
 typedef struct { int result; CUgraphNode errorNode, errorFromNode; } CUgraphExecUpdateResultInfo;

@@ -70,3 +70,40 @@ CASE(platform, more_addresses_than_there_are, "special") {
     for (int i = 0; i < 3; i++) CHECK(cuMemAddressFree(reserved[i], MIB << 22));
     oversubscribe(launch_mix, gpu->stream);
 }
+
+/* Prints whether its memory is said to suit a network card, which must be the truth. */
+CASE(platform, rdma, "special") {
+    unsigned is_capable;
+    Tensor it = filled(PIECE);
+    CHECK(cuPointerGetAttribute(&is_capable, CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE, it.address));
+    REQUIRE(driver_counter("live_rdma_bytes") == is_capable * PIECE);
+    printf("capable %u\n", is_capable);
+    crowd_out(gpu->stream);
+    FINISH(it);
+}
+
+static Tensor from_pool(CUmemPoolProps properties, size_t bytes) {
+    CUmemoryPool pool;
+    CUdeviceptr address;
+    CHECK(cuMemPoolCreate(&pool, &properties));
+    CHECK(cuMemPoolSetAccess(pool, &(CUmemAccessDesc){on_device(0).location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1));
+    CHECK(cuMemAllocFromPoolAsync(&address, bytes, pool, gpu->stream));
+    Tensor it = tensor_at(address, PIECE);
+    fill(it, gpu->stream);
+    return it;
+}
+
+CASE(platform, special_pools, "special") {
+    size_t before, after, total;
+    CHECK(cuMemGetInfo_v2(&before, &total));
+    Tensor on_host = from_pool((CUmemPoolProps){.allocType = CU_MEM_ALLOCATION_TYPE_PINNED, .location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, 0}}, BUDGET / 2);
+    CHECK(cuMemGetInfo_v2(&after, &total));
+    REQUIRE(after == before);
+    enum { FOR_DECOMPRESSION = 2 };
+    Tensor on_card = from_pool((CUmemPoolProps){.allocType = CU_MEM_ALLOCATION_TYPE_PINNED, .location = on_device(0).location, .usage = FOR_DECOMPRESSION}, PIECE);
+    REQUIRE(driver_counter("cuMemAllocFromPoolAsync") == 2);
+    crowd_out(gpu->stream);
+    mix(on_card, on_host, on_card, gpu->stream);
+    FINISH(on_card);
+    FINISH(on_host);
+}

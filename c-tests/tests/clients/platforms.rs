@@ -120,3 +120,18 @@ fn a_reservation_that_cannot_page_is_named_once() {
     assert_eq!(run.stderr.matches("cannot be paged").count(), 1, "{run}");
     assert_tidy(&run);
 }
+
+#[test]
+fn frames_suit_network_cards_where_the_driver_allows_it() {
+    let machines = [("always", "", 1), ("always", "rdma", 0), ("never", "", 0)];
+    check_all(machines, |(choice, refused, capable)| {
+        let run = paged("platform/rdma").env("ULMS_RDMA", choice);
+        let run = pages(run.driver("REFUSED", refused));
+        assert!(run.stdout.contains(&format!("capable {capable}")), "{run}");
+    });
+}
+
+#[test]
+fn special_pools_stay_with_the_driver_and_host_pools_cost_no_budget() {
+    pages(paged("platform/special_pools"));
+}

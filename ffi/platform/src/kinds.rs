@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use cuda_sys_shim::cuda::*;
+use ulms_settings::Rdma;
 
 use crate::calls::{Result, access_for, device_attribute, output};
 use crate::memory::{self, Memory};
@@ -18,6 +19,8 @@ pub struct Kind {
     location: CUmemLocation,
     /// It can be sent to another process.
     pub is_exportable: bool,
+    /// It can be registered with a network card.
+    pub is_rdma_capable: bool,
 }
 
 /// Those that work on one GPU.
@@ -48,8 +51,9 @@ fn has(device: CUdevice, attribute: CUdevice_attribute) -> bool {
 
 impl Kinds {
     /// Tries them at `address`, which is reserved and empty. Fails with why `device` cannot page.
-    pub fn find(device: CUdevice, address: u64) -> Result<Self, &'static str> {
-        let card = for_card(device, address).ok_or("the driver cannot map the card's memory")?;
+    pub fn find(device: CUdevice, address: u64, rdma: Rdma) -> Result<Self, &'static str> {
+        let card =
+            for_card(device, address, rdma).ok_or("the driver cannot map the card's memory")?;
         let host = for_host(device, address).ok_or(
             "the driver cannot map host memory into it (a container may need --cap-add SYS_NICE)",
         )?;
@@ -57,7 +61,7 @@ impl Kinds {
     }
 }
 
-fn for_card(device: CUdevice, address: u64) -> Option<Kind> {
+fn for_card(device: CUdevice, address: u64, rdma: Rdma) -> Option<Kind> {
     // Any allocation may later be sent to another process.
     let sharing = CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
     let plain = Kind::at(CU_MEM_LOCATION_TYPE_DEVICE, device);
@@ -65,6 +69,24 @@ fn for_card(device: CUdevice, address: u64) -> Option<Kind> {
         is_exportable: has(device, sharing),
         ..plain
     };
+    let is_rdma_wanted = match rdma {
+        // A page that was registered unseen could move, and the network would get another's data.
+        Rdma::Auto => !system::has_peer_module(Path::new("/")),
+        choice => choice == Rdma::Always,
+    };
+    let capable = Kind {
+        is_rdma_capable: true,
+        ..usual
+    };
+    if is_rdma_wanted
+        && has(
+            device,
+            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+        )
+        && capable.try_at(device, address).is_ok()
+    {
+        return Some(capable);
+    }
     // A card that is full now proves nothing.
     let works = |kind: &Kind| {
         matches!(
@@ -108,12 +130,13 @@ impl Kind {
         Self {
             location: CUmemLocation { type_, id },
             is_exportable: false,
+            is_rdma_capable: false,
         }
     }
 
     /// The driver's description of it.
     pub fn properties(&self) -> CUmemAllocationProp {
-        CUmemAllocationProp {
+        let mut properties = CUmemAllocationProp {
             type_: CU_MEM_ALLOCATION_TYPE_PINNED,
             location: self.location,
             requestedHandleTypes: match self.is_exportable {
@@ -121,7 +144,9 @@ impl Kind {
                 false => CU_MEM_HANDLE_TYPE_NONE,
             },
             ..Default::default()
-        }
+        };
+        properties.allocFlags.gpuDirectRDMACapable = self.is_rdma_capable.into();
+        properties
     }
 
     /// Goes as far as the grant, since some refusals come only then.
@@ -151,6 +176,9 @@ impl fmt::Display for Kinds {
         write!(f, "pages to {}", places.join(", then "))?;
         if !self.card.is_exportable {
             f.write_str("; cannot share memory between processes")?;
+        }
+        if !self.card.is_rdma_capable {
+            f.write_str("; no GPUDirect RDMA")?;
         }
         Ok(())
     }

@@ -3,6 +3,19 @@
 use std::path::Path;
 
 const NODES: &str = "sys/devices/system/node";
+/// Kernel modules through which another device gets GPU memory with no call to CUDA.
+const PEER_MODULES: [&str; 5] = [
+    "nvidia_peermem",
+    "nv_peer_mem",
+    "efa_nv_peermem",
+    "gdrdrv",
+    "nvidia_fs",
+];
+
+/// Whether a program could register memory with another device unseen.
+pub fn has_peer_module(root: &Path) -> bool {
+    (PEER_MODULES.iter()).any(|name| root.join("sys/module").join(name).exists())
+}
 
 /// The NUMA nodes to take memory from: those of `named`, and then any others. Some drivers crash when
 /// they are asked for a node that has no memory, so those are left out.
@@ -32,6 +45,15 @@ fn range_in(text: &str) -> Option<std::ops::RangeInclusive<i32>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_loaded_peer_module_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (module, counts) in [("nvidia_uvm", false), ("nvidia_peermem", true)] {
+            std::fs::create_dir_all(root.path().join("sys/module").join(module)).unwrap();
+            assert_eq!(has_peer_module(root.path()), counts);
+        }
+    }
 
     #[test]
     fn named_nodes_come_first_unless_they_are_known_to_be_empty() {

@@ -27,6 +27,8 @@ pub mod variable {
     pub const MAP_ALL_FOR: &str = "ULMS_MAP_ALL_FOR";
     /// Sets [`packing`](crate::Settings::packing).
     pub const PACKING: &str = "ULMS_PACKING";
+    /// Sets [`rdma`](crate::Settings::rdma).
+    pub const RDMA: &str = "ULMS_RDMA";
     /// Sets [`stats`](crate::Settings::stats).
     pub const STATS: &str = "ULMS_STATS";
     /// Sets [`trace`](crate::Settings::trace).
@@ -94,6 +96,20 @@ choice! {
 }
 
 choice! {
+    /// When network cards may be given paged memory, where the driver allows it.
+    #[derive(Default)]
+    Rdma {
+        /// Unless a kernel module lets a program register memory without telling CUDA.
+        #[default]
+        Auto = "auto",
+        /// Even then.
+        Always = "always",
+        /// Never.
+        Never = "never",
+    }
+}
+
+choice! {
     /// A message is shown when its level is at most the setting.
     #[derive(Default)]
     LogLevel {
@@ -136,6 +152,8 @@ pub struct Settings {
     pub engine: Engine,
     /// When to pack pages.
     pub packing: Packing,
+    /// When network cards may be given paged memory.
+    pub rdma: Rdma,
     /// The kernels that run with all memory mapped.
     pub map_all_for: KernelNames,
     /// A fixed share of the device, from 1 to 100 percent.
@@ -191,6 +209,7 @@ impl Settings {
             packing: reader
                 .parse(variable::PACKING, str::parse)
                 .unwrap_or_default(),
+            rdma: reader.parse(variable::RDMA, str::parse).unwrap_or_default(),
             map_all_for: reader
                 .parse(variable::MAP_ALL_FOR, str::parse)
                 .unwrap_or_default(),
@@ -297,6 +316,7 @@ mod tests {
             ("ULMS_LOG_LEVEL", "info"),
             ("ULMS_ANALYSIS", "2"),
             ("ULMS_PACKING", "Never"),
+            ("ULMS_RDMA", "always"),
         ]);
         let expected = Settings {
             gpu_memory: Some(Amount::Percent(50.0)),
@@ -308,6 +328,7 @@ mod tests {
             log_level: LogLevel::Info,
             analysis: Some(Analysis::Allocations),
             packing: Packing::Never,
+            rdma: Rdma::Always,
             map_all_for: KernelNames::default(),
         };
         assert_eq!((settings, problems), (expected, vec![]));

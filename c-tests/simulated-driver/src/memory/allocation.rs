@@ -15,7 +15,7 @@ use crate::{Outcome, require, valid};
 
 /// A pool keeps nothing in reserve: a free gives the memory back as soon as it runs.
 pub struct Pool {
-    device: usize,
+    site: Site,
     is_default: bool,
     pub access: [bool; MAX_DEVICES],
     release_threshold: u64,
@@ -62,10 +62,10 @@ impl Memory {
             .ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 
-    fn add_pool(&mut self, device: usize, is_default: bool) -> CUmemoryPool {
-        let access = std::array::from_fn(|other| other == device);
+    fn add_pool(&mut self, site: Site, is_default: bool) -> CUmemoryPool {
+        let access = std::array::from_fn(|device| site == Site::Device(device));
         self.pools.add(Pool {
-            device,
+            site,
             is_default,
             access,
             release_threshold: 0,
@@ -75,8 +75,8 @@ impl Memory {
     pub fn default_pool(&mut self, device: usize) -> CUmemoryPool {
         let found = self
             .pools
-            .handle_where(|pool| pool.is_default && pool.device == device);
-        found.unwrap_or_else(|| self.add_pool(device, true))
+            .handle_where(|pool| pool.is_default && pool.site == Site::Device(device));
+        found.unwrap_or_else(|| self.add_pool(Site::Device(device), true))
     }
 
     /// Its live allocations stay usable, so its entry stays too.
@@ -175,10 +175,8 @@ impl Driver {
 
     pub fn create_pool(&mut self, properties: &CUmemPoolProps) -> Outcome<CUmemoryPool> {
         valid(properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED)?;
-        match self.site(properties.location)? {
-            Site::Device(device) => Ok(self.memory.add_pool(device, false)),
-            Site::Host => Err(CUDA_ERROR_NOT_SUPPORTED),
-        }
+        let site = self.site(properties.location)?;
+        Ok(self.memory.add_pool(site, false))
     }
 
     pub fn set_pool_access(&mut self, pool: CUmemoryPool, grants: &[CUmemAccessDesc]) -> Outcome {
@@ -240,10 +238,16 @@ impl Call {
         let stream = self.usable(stream)?;
         let device = self.streams[&stream].owner.device;
         let pool = pool.unwrap_or_else(|| self.memory.default_pool(device));
-        let device = self.memory.pools.find(pool)?.device;
+        let site = self.memory.pools.find(pool)?.site;
         if size == 0 {
             return Ok(0);
         }
+        let Site::Device(device) = site else {
+            let backing = Rc::new(self.memory.charged(site, size as u64)?);
+            return Ok(self
+                .memory
+                .insert(backing.bytes, Kind::Pooled(pool), backing, None));
+        };
         let capturing = self.capture_of(stream).is_some();
         if !capturing && self.memory.devices[device].free() < size as u64 {
             // A real pool would reuse the memory of frees that are still queued in the stream.

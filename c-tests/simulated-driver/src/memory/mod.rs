@@ -245,6 +245,10 @@ impl Memory {
                 "live_handles",
                 self.handles.values().filter(|it| it.is_held()).count() as u64,
             ),
+            (
+                "live_rdma_bytes",
+                self.bytes_where(|it| it.allocFlags.gpuDirectRDMACapable != 0),
+            ),
             ("live_regions", self.regions.len() as u64),
             (
                 "live_reserved_bytes",

@@ -333,6 +333,11 @@ impl Driver {
         valid(!grants.is_empty())?;
         let now = self.now;
         for start in self.memory.whole_mappings(start, size)? {
+            let properties = self.memory.mapped_properties(self.memory.mapping(start)?.0);
+            // WSL creates and maps such memory, and fails only here.
+            let is_refused =
+                properties.allocFlags.gpuDirectRDMACapable != 0 && self.settings.refuses("rdma");
+            require(!is_refused, CUDA_ERROR_UNKNOWN)?;
             for &CUmemAccessDesc { location, flags } in grants {
                 let allowed = flags != CU_MEM_ACCESS_FLAGS_PROT_NONE;
                 match (self.site(location)?, self.memory.mapping(start)?.1.site) {

@@ -37,8 +37,8 @@ fn value_of(attribute: CUpointer_attribute, address: u64, memory: &Description) 
         CU_POINTER_ATTRIBUTE_IS_MANAGED | CU_POINTER_ATTRIBUTE_SYNC_MEMOPS => Narrow(0),
         CU_POINTER_ATTRIBUTE_MAPPED => Narrow(1),
         CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => Narrow(memory.context.is_some().into()),
-        CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
-        | CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE => Narrow(0),
+        CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE => Narrow(memory.is_rdma_capable.into()),
+        CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE => Narrow(0),
         _ => return None,
     })
 }

@@ -8,30 +8,42 @@ use rustc_hash::FxHashMap;
 
 use super::call::{Call, Real};
 use super::{graph_memory, memory, required};
+use crate::blocks::span;
 use crate::driver::{Context, Result, Stream, output};
 use crate::origins::{XLA, is_called_from};
-use crate::paged::{self, Pool};
+use crate::paged::{self, Foreign, Pool};
 use crate::runtime::lock;
 use crate::{driver, unified};
 
-/// The pools that the program made, each with its device if we serve it. One that can be exported,
-/// lies in host memory or has a size limit stays with the driver.
-static CREATED: LazyLock<Mutex<FxHashMap<Pool, Option<CUdevice>>>> = LazyLock::new(Mutex::default);
+/// Where a pool's memory is.
+#[derive(Clone, Copy, PartialEq)]
+enum Home {
+    /// On this device, and we can serve it.
+    Served(CUdevice),
+    /// On a card, with something that only the driver can give: export, a size limit or a special use.
+    Card,
+    /// In host or managed memory, which takes nothing from the budget.
+    Elsewhere,
+}
 
-fn device_of(pool: CUmemoryPool) -> Result<Option<CUdevice>> {
-    if let Some(&device) = lock(&CREATED).get(&(pool as Pool)) {
-        return Ok(device);
+/// The pools that the program made.
+static CREATED: LazyLock<Mutex<FxHashMap<Pool, Home>>> = LazyLock::new(Mutex::default);
+
+fn home_of(pool: CUmemoryPool) -> Result<Home> {
+    if let Some(&home) = lock(&CREATED).get(&(pool as Pool)) {
+        return Ok(home);
     }
     // SAFETY: `output` supplies the only pointer.
     for device in 0..output(|count| unsafe { cuDeviceGetCount(count) })? {
         // SAFETY: as above.
         match output(|default| unsafe { cuDeviceGetDefaultMemPool(default, device) }) {
             Err(CUDA_ERROR_NOT_SUPPORTED) => {}
-            default if default? == pool => return Ok(Some(device)),
+            default if default? == pool => return Ok(Home::Served(device)),
             _ => {}
         }
     }
-    Ok(None)
+    // The only others that can allocate are the default pools of host and managed memory.
+    Ok(Home::Elsewhere)
 }
 
 /// The context and the pool of an allocation that we serve. A failure to find out is the call's error.
@@ -44,7 +56,7 @@ fn served(pool: Option<CUmemoryPool>, stream: Stream) -> Result<Option<(Context,
     // SAFETY: `output` supplies the only pointer.
     let current = || output(|current| unsafe { cuDeviceGetMemPool(current, device) });
     let pool = pool.map_or_else(current, Ok)?;
-    Ok((device_of(pool)? == Some(device)).then_some((context, pool as Pool)))
+    Ok((home_of(pool)? == Home::Served(device)).then_some((context, pool as Pool)))
 }
 
 pub unsafe fn allocate(
@@ -55,12 +67,16 @@ pub unsafe fn allocate(
     stream: CUstream,
 ) -> Result {
     let stream = call.stream(stream);
+    // SAFETY: the program's output.
+    let leave_to_driver = || unsafe {
+        match pool.map(home_of).transpose()? {
+            Some(Home::Elsewhere) => allocate_off_card(call, address, bytes, stream),
+            _ => memory::allocate_unpaged(call, address, bytes),
+        }
+    };
     if crate::captures::include(stream)? {
-        // SAFETY: the program's output, which is read once the driver has written it.
-        return unsafe {
-            memory::allocate_unpaged(call, address, bytes)
-                .map(|()| graph_memory::allocated(*address))
-        };
+        // SAFETY: the driver has written the address by then.
+        return leave_to_driver().map(|()| graph_memory::allocated(unsafe { *address }));
     }
     match served(pool, stream)?.filter(|_| bytes > 0) {
         Some((context, pool)) => {
@@ -76,9 +92,26 @@ pub unsafe fn allocate(
             };
             Ok(())
         }
-        // SAFETY: the program's output.
-        None => unsafe { memory::allocate_unpaged(call, address, bytes) },
+        None => leave_to_driver(),
     }
+}
+
+/// The host can write such memory at any time, so work that is given it is unbounded.
+unsafe fn allocate_off_card(
+    call: &Call<impl Real>,
+    address: *mut u64,
+    bytes: usize,
+    stream: Stream,
+) -> Result {
+    let context = stream.context()?.owner_of_memory();
+    call.forward()?;
+    // SAFETY: the driver has just written the address.
+    paged::add_foreign(
+        span(unsafe { *address }, bytes),
+        Foreign::Unbounded,
+        context,
+    );
+    Ok(())
 }
 
 pub fn free(call: &Call<impl Real>, address: u64, stream: CUstream) -> Result {
@@ -103,11 +136,24 @@ pub unsafe fn create(
     call.forward()?;
     // SAFETY: the driver has just read the properties and written the handle.
     let (pool, properties) = unsafe { (*pool, &*properties) };
-    let is_plain = properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED
-        && properties.location.type_ == CU_MEM_LOCATION_TYPE_DEVICE
+    let is_on_card = properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED
+        && !matches!(
+            properties.location.type_,
+            CU_MEM_LOCATION_TYPE_HOST | CU_MEM_LOCATION_TYPE_HOST_NUMA
+        );
+    let is_plain = properties.location.type_ == CU_MEM_LOCATION_TYPE_DEVICE
         && properties.handleTypes == CU_MEM_HANDLE_TYPE_NONE
-        && properties.maxSize == 0;
-    lock(&CREATED).insert(pool as Pool, is_plain.then_some(properties.location.id));
+        && (
+            properties.maxSize,
+            properties.usage,
+            properties.gpuDirectRDMACapable,
+        ) == (0, 0, 0);
+    let home = match (is_on_card, is_plain) {
+        (true, true) => Home::Served(properties.location.id),
+        (true, false) => Home::Card,
+        (false, _) => Home::Elsewhere,
+    };
+    lock(&CREATED).insert(pool as Pool, home);
     Ok(())
 }
 
@@ -131,7 +177,10 @@ pub unsafe fn set_access(
     call.forward()?;
     // SAFETY: the driver has just read the array.
     let peers = driver::devices_granted(unsafe { super::listed(access, count) });
-    device_of(pool)?.map_or(Ok(()), |owner| paged::open_to_devices(owner, peers))
+    match home_of(pool)? {
+        Home::Served(owner) => paged::open_to_devices(owner, peers),
+        _ => Ok(()),
+    }
 }
 
 /// The driver's pool is nearly empty, so its figures get ours added.

@@ -135,6 +135,7 @@ pub struct Description {
     pub context: Option<Context>,
     pub pool: Option<usage::Pool>,
     pub id: u64,
+    pub is_rdma_capable: bool,
 }
 
 pub fn describe(address: u64) -> Option<Description> {
@@ -152,6 +153,8 @@ pub fn describe(address: u64) -> Option<Description> {
         context,
         pool,
         id: FIRST_ID + id,
+        is_rdma_capable: gpu::get(device)
+            .is_ok_and(|it| it.device.tiers.kind_of_frames().is_rdma_capable),
     })
 }
 

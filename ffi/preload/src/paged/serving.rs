@@ -75,7 +75,7 @@ fn open(ordinal: CUdevice, context: Context) -> std::result::Result<&'static Gpu
     let addresses = addresses::share_of(ordinal)
         .map_err(|_| "no address space could be reserved (see ulimit -v)")?;
     let aliases = addresses.end - (addresses.end - addresses.start) / 4;
-    let kinds = context.within(|| Ok(Kinds::find(ordinal, addresses.start)));
+    let kinds = context.within(|| Ok(Kinds::find(ordinal, addresses.start, settings().rdma)));
     let kinds = kinds.map_err(|_| "its context cannot be used")??;
     let claim = neighbours::claim_on(ordinal);
     let tiers = Tiers::new(ordinal, &kinds, page_bytes, aliases..addresses.end, claim);
