@@ -107,3 +107,42 @@ CASE(platform, special_pools, "special") {
     FINISH(on_card);
     FINISH(on_host);
 }
+
+/* Opens a handle twice, and has a peer change the tensor. `is_peer_first` says when the peer gets access. */
+static void receive(bool is_peer_first) {
+    CUipcMemHandle handle;
+    CUdeviceptr address, again;
+    REQUIRE(read(STDIN_FILENO, &handle, sizeof handle) == sizeof handle);
+    Gpu *home = gpu, *peer = enter_device(1);
+    if (is_peer_first) CHECK(cuCtxEnablePeerAccess(home->context, 0));
+    use_gpu(home);
+    CHECK(cuIpcOpenMemHandle_v2(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+    CHECK(cuIpcOpenMemHandle_v2(&again, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+    REQUIRE(again == address);
+    CHECK(cuIpcCloseMemHandle(again));
+    use_gpu(peer);
+    if (!is_peer_first) CHECK(cuCtxEnablePeerAccess(home->context, 0));
+    Tensor it = tensor_at(address, PIECE);
+    mix(it, it, it, gpu->stream);
+    leave();
+    use_gpu(home);
+    CHECK(cuIpcCloseMemHandle(address));
+    REQUIRE(cuIpcCloseMemHandle(address) != CUDA_SUCCESS);
+    free(it.expected);
+}
+
+CASE(platform, receiver_with_a_peer, "special") { receive(true); }
+CASE(platform, receiver_with_a_later_peer, "special") { receive(false); }
+
+CASE(platform, sent_to_peers, "special") {
+    CUipcMemHandle handle;
+    Tensor it = filled(PIECE);
+    crowd_out(gpu->stream);
+    CHECK(cuStreamSynchronize(gpu->stream));
+    CHECK(cuIpcGetMemHandle(&handle, it.address));
+    for (int i = 0; i < 2; i++) {
+        REQUIRE(!exit_status_of(start_case(i ? "platform/receiver_with_a_peer" : "platform/receiver_with_a_later_peer", &handle, sizeof handle)));
+        expect_mix(it, it, it);
+    }
+    FINISH(it);
+}

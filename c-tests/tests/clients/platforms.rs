@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use tempfile::TempDir;
-use ulms_c_tests::{Finished, Run, repository, simulated_driver};
+use ulms_c_tests::{Finished, Run, preload_library, repository, simulated_driver};
 
-use crate::harness::{MIB, assert_tidy, check_all, paged};
+use crate::harness::{MIB, assert_tidy, check_all, library, paged, plain};
 
 /// The job pages, and ulms has no complaint.
 fn pages(run: Run) -> Finished {
@@ -134,4 +134,16 @@ fn frames_suit_network_cards_where_the_driver_allows_it() {
 #[test]
 fn special_pools_stay_with_the_driver_and_host_pools_cost_no_budget() {
     pages(paged("platform/special_pools"));
+}
+
+#[test]
+fn an_import_has_one_address_and_is_open_to_peers() {
+    plain("platform/sent_to_peers").succeed();
+    pages(paged("platform/sent_to_peers"));
+}
+
+#[test]
+fn memory_reaches_a_process_on_another_network() {
+    let preloads = std::env::join_paths([library("own_network").build(), preload_library()]);
+    pages(paged("process/shared_allocation").env("LD_PRELOAD", preloads.unwrap()));
 }

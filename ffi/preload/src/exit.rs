@@ -21,6 +21,9 @@ static AT_UNLOAD: extern "C" fn() = {
 };
 
 fn report() {
+    if !is_forked() {
+        paged::sockets::remove_own_file();
+    }
     let Some(counters) = statistics::if_started() else {
         return warn_if_bypassed();
     };

@@ -21,6 +21,14 @@ pub struct Pool {
     release_threshold: u64,
 }
 
+/// Another process's allocation, which a context has once however often it opens it.
+pub struct Opened {
+    path: String,
+    context: CUcontext,
+    pub start: CUdeviceptr,
+    users: usize,
+}
+
 /// Keeps a graph's allocation alive.
 pub struct GraphMemory;
 
@@ -168,9 +176,21 @@ impl Driver {
         let own = path.starts_with(&format!("/proc/{}/", std::process::id()));
         require(!own, CUDA_ERROR_INVALID_CONTEXT)?;
         valid(path.starts_with("/proc/"))?;
+        let is_open = |it: &&mut Opened| (it.context, &*it.path) == (owner.context, path);
+        if let Some(opened) = self.memory.opened.iter_mut().find(is_open) {
+            opened.users += 1;
+            return Ok(opened.start);
+        }
         let file = File::options().read(true).write(true).open(path);
         let backing = Backing::import(file.map_err(|_| CUDA_ERROR_INVALID_HANDLE)?)?;
-        self.memory.insert_on_device(Kind::Opened(owner), backing)
+        let start = self.memory.insert_on_device(Kind::Opened(owner), backing)?;
+        self.memory.opened.push(Opened {
+            path: path.into(),
+            context: owner.context,
+            start,
+            users: 1,
+        });
+        Ok(start)
     }
 
     pub fn create_pool(&mut self, properties: &CUmemPoolProps) -> Outcome<CUmemoryPool> {
@@ -225,7 +245,11 @@ impl Call {
     }
 
     pub fn close_shared(&mut self, address: CUdeviceptr) -> Outcome {
-        self.release(address, |kind| matches!(kind, Kind::Opened(_)))
+        match self.memory.opened.iter_mut().find(|it| it.start == address) {
+            Some(opened) if opened.users > 1 => opened.users -= 1,
+            _ => self.release(address, |kind| matches!(kind, Kind::Opened(_)))?,
+        }
+        Ok(())
     }
 
     /// With no pool, it uses the default one of the stream's device.

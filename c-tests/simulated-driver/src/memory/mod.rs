@@ -15,7 +15,7 @@ use std::rc::{Rc, Weak};
 use cuda_sys_shim::cuda::*;
 
 pub use allocation::GraphMemory;
-use allocation::Pool;
+use allocation::{Opened, Pool};
 use backing::{Backing, Meter, Span};
 pub use bus::{Actor, Author, Bus, Fault, Purpose};
 use card::SharedCard;
@@ -92,6 +92,7 @@ pub struct Memory {
     devices: Vec<Rc<Meter>>,
     host: Rc<Meter>,
     first_node_peak: u64,
+    opened: Vec<Opened>,
     managed: Managed,
 }
 
@@ -118,6 +119,7 @@ impl Memory {
                 .collect::<Result<_, String>>()?,
             host: Meter::new(settings.host_memory, None),
             first_node_peak: 0,
+            opened: Vec::new(),
             managed: Managed::default(),
         })
     }
@@ -156,6 +158,7 @@ impl Memory {
     }
 
     pub fn remove(&mut self, start: u64) {
+        self.opened.retain(|it| it.start != start);
         if let Some(Region {
             kind: Kind::Managed(_),
             backing,

@@ -73,7 +73,7 @@ fn end(
     recorder::wait_for_times();
     crate::losses::before_end_of(context);
     if paged::around_end_of(context, || call().map(|()| has_ended()))? {
-        paged::ipc::forget_context(context);
+        paged::imports::forget_context(context);
         paged::parts::forget_context(context);
         captures::forget_context(context);
         kernels::forget_all();

@@ -7,7 +7,7 @@ use super::call::{Call, Real};
 use super::required;
 use crate::blocks::span;
 use crate::driver::{Context, Result};
-use crate::paged::{self, Anchor, ipc};
+use crate::paged::{self, Anchor, imports, ipc};
 
 /// Keeps the range still until it is freed, since no call ends this kind of use.
 pub fn register(call: &Call<impl Real>, address: u64, bytes: usize) -> Result {
@@ -80,7 +80,7 @@ pub unsafe fn import(call: &Call<impl Real>, address: *mut u64, handle: &CUipcMe
 }
 
 pub fn close_import(call: &Call<impl Real>, address: u64) -> Result {
-    ipc::close(address).unwrap_or_else(|| {
+    imports::close(address).unwrap_or_else(|| {
         paged::remove_foreign(address);
         call.forward()
     })

@@ -3,14 +3,12 @@
 //! The driver's `cuIpc` calls refuse mapped memory, which can be shared only as one file descriptor a
 //! frame. So our handle names a socket, from which a process of the same user fetches those.
 
-use std::collections::BTreeMap;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::{LazyLock, Mutex};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use cuda_sys_shim::cuda::*;
@@ -20,9 +18,10 @@ use rustix::net::{
 use ulms_core::paging::pages_of;
 
 use super::allocations::Description;
-use super::foreign::Foreign;
 use super::gpu;
-use super::memory::{self, Memory};
+use super::imports::{self, Mapped, unreserve};
+use super::memory::Memory;
+use super::sockets::{self, Name};
 use super::space::Anchor;
 use crate::driver::{self, Context, RelaxedCapture, Result, output};
 use crate::runtime;
@@ -33,16 +32,12 @@ const TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
 /// Between attempts to accept, as when the process has no descriptor left.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-/// The reservations of imported allocations, by the address that the program was given.
-static IMPORTS: Mutex<BTreeMap<u64, (Range<u64>, Context)>> = Mutex::new(BTreeMap::new());
-
 /// What the 64 bytes of a handle hold.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Export {
     magic: u64,
-    /// Random, and the name of the exporter's socket.
-    server: [u64; 2],
+    server: Name,
     id: u64,
     start: u64,
     end: u64,
@@ -64,12 +59,8 @@ impl Export {
     }
 }
 
-fn socket_address([high, low]: [u64; 2]) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("ulms-{high:016x}{low:016x}"))
-}
-
 pub fn export(memory: &Description) -> Result<CUipcMemHandle> {
-    static SERVER: LazyLock<io::Result<[u64; 2]>> = LazyLock::new(start_server);
+    static SERVER: LazyLock<io::Result<Name>> = LazyLock::new(start_server);
     // Like the driver, this serves only what `cuMemAlloc` gave.
     memory.context.ok_or(CUDA_ERROR_INVALID_VALUE)?;
     let device = &gpu::get(memory.device)?.device;
@@ -114,12 +105,16 @@ fn frame_at(page: u64) -> Result<Memory> {
         .memory(frame.ok_or(CUDA_ERROR_OUT_OF_MEMORY)?.extent)
 }
 
-fn start_server() -> io::Result<[u64; 2]> {
+fn start_server() -> io::Result<Name> {
     let mut name = [0; 16];
     rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())?;
     let name = u128::from_le_bytes(name);
     let server = [(name >> 64) as u64, name as u64];
-    let listener = UnixListener::bind_addr(&socket_address(server)?)?;
+    sockets::listen(server)?.into_iter().try_for_each(serve)?;
+    Ok(server)
+}
+
+fn serve(listener: UnixListener) -> io::Result<()> {
     let serve = move || {
         let _relaxed = RelaxedCapture::begin();
         // The program may close the descriptor, and then its number is no longer ours.
@@ -137,8 +132,8 @@ fn start_server() -> io::Result<[u64; 2]> {
         std::thread::Builder::new()
             .name("ulms-export".into())
             .spawn(serve)
-    })?;
-    Ok(server)
+    })
+    .map(drop)
 }
 
 fn check_peer(socket: &UnixStream) -> io::Result<()> {
@@ -196,7 +191,7 @@ fn descriptor_of(page: u64) -> Result<OwnedFd> {
 }
 
 fn connect(export: &Export) -> io::Result<UnixStream> {
-    let mut server = UnixStream::connect_addr(&socket_address(export.server)?)?;
+    let mut server = sockets::connect(export.server)?;
     check_peer(&server)?;
     server.write_all(
         [export.id, export.start]
@@ -229,12 +224,18 @@ fn receive(server: &UnixStream) -> io::Result<OwnedFd> {
 
 pub fn import(export: &Export, context: Context) -> Result<u64> {
     let _relaxed = RelaxedCapture::begin();
+    imports::open((export.server, export.id), context, |device| {
+        map(export, device)
+    })
+}
+
+fn map(export: &Export, device: CUdevice) -> Result<Mapped> {
     let unreachable = |error: io::Error| {
         log!(Warn, "cannot open another process's memory: {error}");
         CUDA_ERROR_INVALID_HANDLE
     };
     let server = connect(export).map_err(unreachable)?;
-    let (access, page_bytes) = ([driver::access_for(context.device()?)], export.page_bytes);
+    let (access, page_bytes) = ([driver::access_for(device)], export.page_bytes);
     let bytes = export.end.next_multiple_of(page_bytes) - (export.start & !(page_bytes - 1));
     // SAFETY: `output` supplies the only pointer.
     let base = output(|base| unsafe {
@@ -259,42 +260,8 @@ pub fn import(export: &Export, context: Context) -> Result<u64> {
         mapped.inspect_err(|_| _ = unreserve(&(base..base + bytes), at - base))?;
     }
     let start = base + export.start % page_bytes;
-    super::add_foreign(
-        start..start + (export.end - export.start),
-        Foreign::Device,
-        context,
-    );
-    runtime::lock(&IMPORTS).insert(start, (base..base + bytes, context));
-    Ok(start)
-}
-
-/// `None` if the address is not that of an import of ours.
-pub fn close(start: u64) -> Option<Result> {
-    let (reserved, _) = runtime::lock(&IMPORTS).get(&start)?.clone();
-    Some(
-        Context::current()
-            .and_then(Context::synchronize)
-            .and_then(|()| {
-                runtime::lock(&IMPORTS)
-                    .remove(&start)
-                    .ok_or(CUDA_ERROR_INVALID_VALUE)?;
-                super::remove_foreign(start);
-                unreserve(&reserved, reserved.end - reserved.start)
-            }),
-    )
-}
-
-/// Like the driver's, our imports end with their context.
-pub fn forget_context(context: Context) {
-    runtime::lock(&IMPORTS).retain(|_, (reserved, owner)| {
-        *owner != context || unreserve(reserved, reserved.end - reserved.start).is_err()
-    });
-}
-
-fn unreserve(reserved: &Range<u64>, mapped_bytes: u64) -> Result {
-    if mapped_bytes > 0 {
-        memory::unmap(reserved.start, mapped_bytes)?;
-    }
-    // SAFETY: our own reservation, now empty.
-    unsafe { cuMemAddressFree(reserved.start, (reserved.end - reserved.start) as usize) }.check()
+    Ok(Mapped {
+        reserved: base..base + bytes,
+        allocation: start..start + (export.end - export.start),
+    })
 }

@@ -16,8 +16,8 @@ use super::gpu::{self, Gpu};
 use super::space::Space;
 use super::tiers::Tiers;
 use super::{
-    allocations, budget, contexts, faults, lanes, memory, mode, neighbours, patience, pools,
-    registration, steward, supply, tidying, waiting, worker,
+    allocations, budget, contexts, faults, imports, lanes, memory, mode, neighbours, patience,
+    pools, registration, steward, supply, tidying, waiting, worker,
 };
 use crate::driver::{self, Context, RelaxedCapture, Result, Stream};
 use crate::gate::GATE;
@@ -126,6 +126,7 @@ pub fn open_to_devices(owner: CUdevice, peers: impl IntoIterator<Item = CUdevice
         drop(paused);
         device.wake();
         granted?;
+        imports::open_to(owner, peer);
     }
     Ok(())
 }
