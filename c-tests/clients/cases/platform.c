@@ -146,3 +146,29 @@ CASE(platform, sent_to_peers, "special") {
     }
     FINISH(it);
 }
+
+/* Trains with kernels that come through each of the loaders in the driver's private table. */
+static void load_privately(CUresult (*get_table)(void ***, const void *)) {
+    static const struct { int magic, version; const char *image; void *unused; } wrapper = {0x466243b1, 1, kernels_ptx, NULL};
+    void **table;
+    CHECK(get_table(&table, "\x6b\xd5\xfb\x6c\x5b\xf4\xe7\x4a\x89\x87\xd9\x39\x12\xfd\x9d\xf9"));
+    for (int i = 0; i < 3; i++) {
+        CUresult (*load)(const void *, const void *, void *, void *, unsigned) = table[(int[]){1, 6, 8}[i]];
+        CUmodule unused = gpu->module;
+        CHECK(i < 2 ? load(&gpu->module, &wrapper, NULL, NULL, 0) : load(kernels_ptx, &gpu->module, NULL, NULL, 0));
+        CHECK(cuModuleUnload(unused));
+        oversubscribe(launch_mix, gpu->stream);
+    }
+}
+
+CASE(platform, cuda_11_runtime, "special") {
+    void *get_table;
+    CHECK(cuGetProcAddress("cuGetExportTable", &get_table, 3000, 0));
+    load_privately(get_table);
+}
+
+CASE(platform, private_table_of_a_later_runtime, "special") {
+    void *get_table;
+    CHECK(cuGetProcAddress_v2("cuGetExportTable", &get_table, 3000, 0, NULL));
+    load_privately(get_table);
+}

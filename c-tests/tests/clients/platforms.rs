@@ -147,3 +147,10 @@ fn memory_reaches_a_process_on_another_network() {
     let preloads = std::env::join_paths([library("own_network").build(), preload_library()]);
     pages(paged("process/shared_allocation").env("LD_PRELOAD", preloads.unwrap()));
 }
+
+#[test]
+fn a_cuda_11_runtimes_kernels_are_bounded_and_a_later_runtimes_table_is_left_alone() {
+    let unbounded = |case| pages(paged(case)).stat("hidden_pointer_launches");
+    assert_eq!(unbounded("platform/cuda_11_runtime"), 0);
+    assert!(unbounded("platform/private_table_of_a_later_runtime") > 0);
+}

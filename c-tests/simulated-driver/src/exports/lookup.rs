@@ -5,7 +5,7 @@ use std::ptr;
 
 use cuda_sys_shim::cuda::*;
 
-use super::{copies, devices, give, graphs, kernels, memory, offer, streams, text};
+use super::{copies, devices, give, graphs, kernels, memory, offer, private, streams, text};
 use crate::driver::{Driver, Export};
 use crate::{Outcome, valid};
 
@@ -36,6 +36,7 @@ fn find(
         graphs::TABLE,
         kernels::TABLE,
         memory::TABLE,
+        private::TABLE,
         streams::TABLE,
     ];
     let candidates: Vec<&Export> = (tables.into_iter().flatten())

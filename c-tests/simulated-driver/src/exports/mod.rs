@@ -55,6 +55,7 @@ mod graphs;
 mod kernels;
 mod lookup;
 mod memory;
+mod private;
 mod streams;
 
 use std::ffi::{CStr, c_char};

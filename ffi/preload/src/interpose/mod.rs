@@ -1,13 +1,14 @@
 //! Catching driver calls, however the program finds them: by linking, `dlsym` or `cuGetProcAddress`.
 
+mod answer;
 mod environment;
 mod lookup;
+mod old_runtime;
 mod table;
 
 use std::ffi::{CStr, c_char, c_void};
 
 use cuda_sys_shim::Entry;
-use cuda_sys_shim::cuda::*;
 use ulms_platform::exports;
 
 use crate::calls::{Call, Real};
@@ -66,33 +67,30 @@ unsafe fn get_proc_address(
     Ok(())
 }
 
+/// The same for the form that CUDA 11 runtimes use.
+///
+/// # Safety
+/// The arguments are those of a `cuGetProcAddress` call.
+unsafe fn get_old_proc_address(
+    hooks: &[Hook],
+    call: &Call<impl Real>,
+    name: *const c_char,
+    found: *mut *mut c_void,
+) -> Result {
+    // SAFETY: the caller's. After a success the driver has read the name and written the address.
+    unsafe {
+        get_proc_address(hooks, call, name, found)?;
+        old_runtime::replace_lookup(CStr::from_ptr(name), &mut *found);
+    }
+    Ok(())
+}
+
 /// The variants whose names end in `_ptsz` or `_ptds` use the calling thread's default stream.
 const fn default_stream_of(name: &str) -> Stream {
     match name.as_bytes() {
         [.., b'_', b'p', b't', _, _] => Stream::PER_THREAD,
         _ => Stream::LEGACY,
     }
-}
-
-#[inline]
-fn answer<F: Real>(real: &Entry, call: &Call<F>, hook: impl FnOnce() -> Result) -> CUresult {
-    if real.address().is_null() && !linker::retry_with_resolver(real) {
-        return if linker::is_driver_loaded() {
-            CUDA_ERROR_NOT_SUPPORTED
-        } else {
-            CUDA_ERROR_NOT_INITIALIZED
-        };
-    }
-    if crate::runtime::is_forked() {
-        return call.real()();
-    }
-    if crate::runtime::is_broken() {
-        return CUDA_ERROR_UNKNOWN;
-    }
-    let explained = || hook().inspect_err(|&error| crate::paged::explain(error));
-    crate::runtime::guard(Err(CUDA_ERROR_UNKNOWN), explained)
-        .err()
-        .unwrap_or(CUDA_SUCCESS)
 }
 
 /// Each row is `names => |call, arguments...| body`. The arguments are patterns, and the body is a
@@ -122,7 +120,7 @@ macro_rules! export {
             );
             let $patterns = ($($argument,)*);
             // SAFETY: a hook asks of its pointers only what `cuda.h` asks of the program.
-            super::answer(&entry::$name, $call, || unsafe { $body })
+            super::answer::answer(&entry::$name, $call, || unsafe { $body })
         }
     };
 }

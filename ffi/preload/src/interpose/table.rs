@@ -14,7 +14,8 @@ use crate::recorder;
 use crate::work::{Source, Transfer};
 
 hooks! {
-    cuGetProcAddress cuGetProcAddress_v2 => |call, name, found, ..| get_proc_address(HOOKS, call, name, found);
+    cuGetProcAddress => |call, name, found, ..| super::get_old_proc_address(HOOKS, call, name, found);
+    cuGetProcAddress_v2 => |call, name, found, ..| get_proc_address(HOOKS, call, name, found);
     cuInit => |call, _| context::initialize(call);
 
     cuDevicePrimaryCtxRetain cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4
