@@ -225,6 +225,49 @@ fn doctor_gives_advice_for_each_problem_and_takes_no_managed_memory() {
 }
 
 #[test]
+fn doctor_says_what_the_library_would_page_with() {
+    let output = ulms(&["doctor", "--json"])
+        .env("LD_LIBRARY_PATH", simulated_driver())
+        .env("SIMULATED_CUDA_REFUSED", "host-numa,export,rdma")
+        .output()
+        .unwrap();
+    let found = json(str::from_utf8(&output.stdout).unwrap());
+    let mut checks = found["checks"].as_array().unwrap().iter();
+    let paged = checks
+        .find(|check| check["topic"] == "GPU 0 paged")
+        .unwrap();
+    let facts = r#"{"pages_to": ["any host memory"], "can_share": false, "rdma": false}"#;
+    assert_eq!(paged["facts"], json(facts));
+}
+
+#[test]
+fn doctor_is_ready_behind_a_loader_unless_that_hides_launches() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/c-tests/clients/build-loader");
+    let mut build = std::process::Command::new(script);
+    succeed(
+        build
+            .arg(simulated_driver().join("libcuda.so.1"))
+            .arg(folder.path()),
+    );
+    for (refused, status, words) in [
+        ("host-numa", 0, "pages to any host memory"),
+        ("lookup", 1, "does not export"),
+    ] {
+        let output = ulms(&["doctor", "--json"])
+            .env("LD_LIBRARY_PATH", folder.path())
+            .env("LOADER_REFUSES", refused)
+            .output()
+            .unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(
+            output.status.code() == Some(status) && text.contains(words),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn doctors_table_ends_in_failure_only_if_nothing_can_page() {
     for (missing, status, verdict) in [
         ("managed-memory", 0, "can page on this machine"),

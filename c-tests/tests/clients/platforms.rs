@@ -1,5 +1,6 @@
 //! Machines other than the usual one: containers, WSL, several sockets and GPUs, and old runtimes.
 
+use std::os::unix::net::UnixListener;
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -153,4 +154,28 @@ fn a_cuda_11_runtimes_kernels_are_bounded_and_a_later_runtimes_table_is_left_alo
     let unbounded = |case| pages(paged(case)).stat("hidden_pointer_launches");
     assert_eq!(unbounded("platform/cuda_11_runtime"), 0);
     assert!(unbounded("platform/private_table_of_a_later_runtime") > 0);
+}
+
+#[test]
+fn an_exporter_removes_the_socket_files_that_nobody_listens_at() {
+    let old_socket = || {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("ulms-export-");
+        let socket = builder
+            .make_in("/dev/shm", |path| UnixListener::bind(path))
+            .unwrap();
+        let mut touch = Command::new("touch");
+        assert!(
+            touch
+                .args(["-c", "-d", "1 hour ago"])
+                .arg(socket.path())
+                .status()
+                .unwrap()
+                .success()
+        );
+        socket
+    };
+    let (live, stale) = (old_socket(), old_socket().into_temp_path());
+    pages(paged("process/shared_allocation"));
+    assert!(live.path().exists() && !stale.exists());
 }
