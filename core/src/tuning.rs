@@ -135,8 +135,9 @@ tuning! {
 
     // The shelf.
 
-    /// What a page's way over the shelf costs besides its packing and unpacking: two driver calls.
-    shelving_time: Duration = Duration::from_micros(90),
+    /// What a page's way over the shelf costs besides its packing and unpacking: two driver calls, and
+    /// the starts of four kernels.
+    shelving_time: Duration = Duration::from_micros(160),
     /// Hundredths of the frames by which the shelf grows or shrinks: enough for the gain to show.
     shelf_step_percent: usize = 15,
     /// Such steps at most. The other frames are for what is in use, or on its way.

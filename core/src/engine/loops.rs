@@ -11,6 +11,9 @@ pub(super) struct Loops {
     pages: HashSet<u64, FxBuildHasher>,
     /// The quiet operation that last added one.
     grown_at: u64,
+    /// A block has been created since. A loop that creates none is inside one library call, such as a
+    /// recurrent layer's, and the rest of the step may well need paging.
+    has_births: bool,
     /// It has found a loop, and no page has been added since. Moves do not change that.
     is_found: bool,
     /// Blocks created since the last move or the end of paging. No operation is reported after that
@@ -25,6 +28,7 @@ pub(super) struct Loops {
 impl Loops {
     pub fn count_birth(&mut self) {
         self.births += 1;
+        self.has_births = true;
     }
 
     /// Notes the pages of the `quiet`th operation since the last move.
@@ -35,14 +39,15 @@ impl Loops {
         }
         for page in pages {
             if self.pages.insert(page) {
-                (self.grown_at, self.is_found) = (quiet, false);
+                (self.grown_at, self.has_births, self.is_found) = (quiet, false, false);
             }
         }
     }
 
     /// Whether the job is in one.
     pub fn find(&mut self, quiet: u64) -> bool {
-        self.is_found |= quiet >= TUNING.quiet_in_a_loop << (2 * self.failures).min(16)
+        self.is_found |= self.has_births
+            && quiet >= TUNING.quiet_in_a_loop << (2 * self.failures).min(16)
             && quiet >= TUNING.rounds_of_a_loop * self.grown_at;
         self.is_found
     }
@@ -56,5 +61,25 @@ impl Loops {
         self.is_found = false;
         let has_lasted = self.births >= TUNING.pause_per_wait * self.awaited;
         self.failures = if has_lasted { 0 } else { self.failures + 1 };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loop_counts_only_if_it_creates_blocks() {
+        for creates in [false, true] {
+            let mut loops = Loops::default();
+            loops.count_birth();
+            for quiet in 1..=1024 {
+                loops.count_operation(quiet, [quiet % 8].into_iter());
+                if creates {
+                    loops.count_birth();
+                }
+            }
+            assert_eq!(loops.find(1024), creates);
+        }
     }
 }
