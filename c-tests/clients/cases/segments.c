@@ -366,6 +366,13 @@ CASE(segments, graph_that_fits, "special") {
     end_ring(graph, 4);
 }
 
+CASE(segments, ring, "special") {
+    capture_ring(LAYERS);
+    CUgraphExec graph = end_capture();
+    replay(&graph, 1, 3);
+    end_ring(graph, LAYERS);
+}
+
 CASE(segments, graph_with_its_own_memory, "special") {
     CUdeviceptr own;
     capture_ring(LAYERS);

@@ -8,6 +8,7 @@ use cuda_sys_shim::cuda::*;
 
 use crate::clock::Clock;
 use crate::driver::{Call, Driver};
+use crate::memory::Owner;
 use crate::work::Work;
 use crate::{Outcome, require, valid};
 
@@ -29,6 +30,7 @@ pub struct Executable {
     steps: Vec<Step>,
     /// Its launches run one after another, whatever their streams.
     launched: Clock,
+    is_uploaded: bool,
 }
 
 struct Step {
@@ -159,13 +161,24 @@ impl Driver {
     }
 
     pub fn instantiate(&mut self, graph: CUgraph) -> Outcome<CUgraphExec> {
-        self.current()?;
+        let owner = self.current()?;
         let steps = self.steps(graph)?;
+        (self.memory).take_for_driver(owner, self.settings.graph_memory)?;
         self.executables.recycle();
         Ok(self.executables.add(Executable {
             steps,
             launched: Clock::default(),
+            is_uploaded: false,
         }))
+    }
+
+    fn upload(&mut self, executable: CUgraphExec, owner: Owner) -> Outcome {
+        let found = self.executables.find_mut(executable)?;
+        if !found.is_uploaded {
+            (self.memory).take_for_driver(owner, self.settings.graph_memory)?;
+            found.is_uploaded = true;
+        }
+        Ok(())
     }
 
     pub fn destroy_executable(&mut self, executable: CUgraphExec) -> Outcome {
@@ -234,7 +247,11 @@ impl Driver {
 impl Call {
     pub fn launch_graph(&mut self, executable: CUgraphExec, stream: CUstream) -> Outcome {
         let stream = self.uncaptured(stream)?;
-        let Executable { steps, launched } = self.executables.find(executable)?;
+        let owner = self.streams[&stream].owner;
+        self.upload(executable, owner)?;
+        let Executable {
+            steps, launched, ..
+        } = self.executables.find(executable)?;
         let enabled = steps.iter().filter(|step| step.is_enabled);
         let all = Vec::from_iter(enabled.flat_map(|step| step.work.clone()));
         let (launched, queue) = (launched.clone(), self.streams[&stream].queue);

@@ -18,6 +18,7 @@ pub struct Settings {
     pub context_memory: u64,
     pub module_memory: u64,
     pub stack_memory: u64,
+    pub graph_memory: u64,
     /// A folder that stands for the devices of all the processes that name it.
     pub cards: Option<PathBuf>,
     pub devices: usize,
@@ -101,6 +102,7 @@ impl Settings {
             context_memory: size("CONTEXT_MEMORY", 0)?,
             module_memory: size("MODULE_MEMORY", 0)?,
             stack_memory: size("STACK_MEMORY", 0)?,
+            graph_memory: size("GRAPH_MEMORY", 0)?,
             cards: variable("CARDS").map(PathBuf::from),
             devices,
             version: one("VERSION")?.unwrap_or(CUDA_VERSION as i32),

@@ -2,7 +2,7 @@
 
 use ulms_c_tests::Run;
 
-use crate::harness::{MIB, TRIAL, check_all, library_named, paged};
+use crate::harness::{MIB, TRIAL, check_all, library_named, paged, paged_as_library};
 
 fn on_small_card(case: &str) -> Run {
     paged(&format!("card/{case}"))
@@ -41,6 +41,17 @@ fn frames_make_way_for_modules() {
         .driver("CONTEXT_MEMORY", "956MiB")
         .driver("MODULE_MEMORY", "2MiB");
     assert!(run.succeed().stat("bytes_out") > 0);
+}
+
+#[test]
+fn frames_make_way_for_the_segments_of_a_graph() {
+    let run = paged_as_library("segments/ring")
+        .env("ULMS_GPU_MEMORY", "")
+        .driver("MEMORY", "40MiB")
+        .driver("GRAPH_MEMORY", "512KiB")
+        .succeed();
+    assert!(run.counter("cuGraphLaunch") > 3 * 2, "{run}");
+    assert_eq!(run.stat("in_place_launches"), 0, "{run}");
 }
 
 #[test]

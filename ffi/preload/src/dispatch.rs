@@ -1,8 +1,6 @@
 //! The path of every call that queues work: straight to the driver while the job fits, and
 //! otherwise through the engine.
 
-use std::cell::Cell;
-
 use cuda_sys_shim::cuda::{CUDA_ERROR_OUT_OF_MEMORY, CUresult};
 use ulms_core::gate::Pass;
 
@@ -44,27 +42,17 @@ fn submit_with_retries(
     })
 }
 
-/// A launch may load its kernel or grow the stacks. If the driver has no room for that and refuses
-/// `call`, frames make way and there is another `attempt`.
+/// A launch may load its kernel or grow the stacks. Between attempts no pass is held, so that paging
+/// can begin and make room for that.
 pub fn with_retries(
-    mut pass: Pass<'static>,
+    pass: Pass<'static>,
     call: &dyn Fn() -> CUresult,
     attempt: impl Fn(&Pass<'_>, &dyn Fn() -> CUresult) -> Result,
 ) -> Result {
-    let (is_refused, mut retries) = (Cell::new(false), paged::Retries::default());
-    let noted = || {
-        let status = call();
-        is_refused.set(status == CUDA_ERROR_OUT_OF_MEMORY);
-        status
-    };
-    loop {
-        let outcome = attempt(&pass, &noted);
-        drop(pass);
-        if !is_refused.take() || !retries.make_room() {
-            return outcome;
-        }
-        pass = gate::enter();
-    }
+    let mut first = Some(pass);
+    paged::until_accepted(call, |call| {
+        attempt(&first.take().unwrap_or_else(gate::enter), call)
+    })
 }
 
 /// Whether anything wants to know what a call names. A graph will ask for the kernels of its capture.

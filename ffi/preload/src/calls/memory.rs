@@ -102,15 +102,7 @@ pub fn free(call: &Call<impl Real>, address: u64) -> Result {
 
 /// For a call in which the driver takes memory of its own: frames make way until it succeeds.
 pub fn insistent(call: &Call<impl Real>) -> Call<impl Real> {
-    let real = || {
-        let mut retries = paged::Retries::default();
-        loop {
-            let status = call.real()();
-            if status != CUDA_ERROR_OUT_OF_MEMORY || !retries.make_room() {
-                return status;
-            }
-        }
-    };
+    let real = || paged::until_accepted(call.real(), |call| call());
     Call::new(real, call.stream(std::ptr::null_mut()))
 }
 

@@ -1,5 +1,6 @@
 //! Making room on the card, and in the budget, for memory that the driver keeps.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
@@ -131,9 +132,28 @@ fn charge(ordinal: CUdevice, bytes: u64) -> Result<Option<Charge>> {
     Charge::take(gpu, bytes, bytes).map(Some)
 }
 
-/// For a call that the driver has refused for lack of memory, without saying how much it needs.
+/// The driver may refuse `call` for lack of memory, without saying how much it needs. Then frames
+/// make way, and there is another `attempt` at it. None can while the thread holds an untracked pass.
+pub fn until_accepted<T>(
+    call: impl Fn() -> CUresult,
+    mut attempt: impl FnMut(&dyn Fn() -> CUresult) -> T,
+) -> T {
+    let (is_refused, mut retries) = (Cell::new(false), Retries::default());
+    let noted = || {
+        let status = call();
+        is_refused.set(status == CUDA_ERROR_OUT_OF_MEMORY);
+        status
+    };
+    loop {
+        let outcome = attempt(&noted);
+        if !is_refused.take() || !retries.make_room() {
+            return outcome;
+        }
+    }
+}
+
 #[derive(Default)]
-pub struct Retries {
+struct Retries {
     has_trimmed: bool,
     /// With what was free before it was taken.
     charge: Option<(Charge, u64)>,
@@ -141,9 +161,8 @@ pub struct Retries {
 
 impl Retries {
     /// Frees more of the current context's card each time. False once there is no more to free.
-    /// The thread must hold no pass.
     #[cold]
-    pub fn make_room(&mut self) -> bool {
+    fn make_room(&mut self) -> bool {
         if !std::mem::replace(&mut self.has_trimmed, true) {
             tidying::trim();
             return true;

@@ -115,7 +115,9 @@ impl Replay<'_> {
                 recorder::write(Record::Tensor { address, bytes });
                 replays::report_born(tensor);
             }
-            insist(|| self.submit(&segment.graph, &|| status(launch(segment))))?;
+            // The first launch of a segment takes memory of the driver's.
+            let submit = |call: &dyn Fn() -> CUresult| insist(|| self.submit(&segment.graph, call));
+            paged::until_accepted(|| status(launch(segment)), submit)?;
             *has_begun = true;
             for range in segment.spent.iter().filter(|_| cutting.repeats_capture) {
                 let (address, bytes) = (range.start, range.end - range.start);

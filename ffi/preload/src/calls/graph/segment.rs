@@ -9,7 +9,7 @@ use rangemap::RangeSet;
 use super::copy::Copy;
 use super::nodes::Node;
 use crate::driver::{Result, Stream, insist, output};
-use crate::paged::Known;
+use crate::paged::{self, Known};
 use crate::work::{Graph, Nodes};
 
 /// How the segments of one executable graph are made.
@@ -58,10 +58,10 @@ impl Segment {
             (old.graph, old.born, old.spent) = (graph, born, spent);
             return Ok(old);
         }
-        let executable = maker.context.context.within(|| {
-            // SAFETY: the graph is ours, and `output` supplies the only pointer.
-            output(|new| unsafe { cuGraphInstantiateWithFlags(new, copy.graph(), maker.flags) })
-        })?;
+        // SAFETY: the graph is ours, and `output` supplies the only pointer.
+        let make = |new| unsafe { cuGraphInstantiateWithFlags(new, copy.graph(), maker.flags) };
+        let executable = (maker.context.context)
+            .within(|| output(|new| paged::until_accepted(|| make(new), |call| call())))?;
         Ok(Self {
             executable: executable as usize,
             context: maker.context.clone(),
