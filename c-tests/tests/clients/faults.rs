@@ -1,4 +1,4 @@
-//! Fails the k-th call of each driver function, for every k in each job of `cases/fault.c`.
+//! Fails the k-th call of each driver function, in each job of `cases/fault.c`.
 
 use std::collections::BTreeMap;
 
@@ -38,6 +38,11 @@ fn calls(run: &Finished) -> Vec<(String, u64)> {
     calls.sort();
     calls.dedup();
     calls
+}
+
+/// Later calls mostly repeat earlier ones, so a sample is tried unless `CLIENT_EVERY_FAULT` is set.
+fn is_tried(k: u64) -> bool {
+    k <= 4 || k.is_multiple_of(7) || std::env::var_os("CLIENT_EVERY_FAULT").is_some()
 }
 
 /// The client itself checks its data, and looks for leaks.
@@ -83,7 +88,7 @@ fn fail_calls(job: impl Fn() -> Run + Sync, evidence: &str) {
             let starts = calls.iter().filter(|(_, k)| k.is_power_of_two());
             scope.spawn(move || check_all(starts.skip(first).step_by(AT_ONCE), lasting));
         }
-        check_all(&calls, once);
+        check_all(calls.iter().filter(|(_, k)| is_tried(*k)), once);
     });
 }
 

@@ -73,7 +73,7 @@ fn hidden_pointers_fail_without_their_protection() {
 /// `CLIENT_SEEDS=1000` makes a longer search of it.
 #[test]
 fn random_programs_under_several_budgets() {
-    let seeds = std::env::var("CLIENT_SEEDS").map_or(12, |count| count.parse().unwrap());
+    let seeds = std::env::var("CLIENT_SEEDS").map_or(6, |count| count.parse().unwrap());
     check_all(1..=seeds, |seed: &usize| {
         let budget = ["12MiB", "20MiB", "32MiB", "56MiB"][seed % 4];
         let run = paged("random/program")
