@@ -109,6 +109,7 @@ typedef struct {
 CUresult cuInit(unsigned);
 CUresult cuDriverGetVersion(int *);
 CUresult cuGetProcAddress(const char *, void **, int, uint64_t);
+CUresult cuGetExportTable(const void **, const void *);
 CUresult cuGetProcAddress_v2(const char *, void **, int, uint64_t, int *);
 CUresult cuDeviceGetCount(int *);
 CUresult cuDeviceTotalMem_v2(size_t *, CUdevice);
@@ -136,6 +137,7 @@ CUresult cuThreadExchangeStreamCaptureMode(int *);
 CUresult cuLaunchHostFunc(CUstream, void (*)(void *), void *);
 CUresult cuEventCreate(CUevent *, unsigned);
 CUresult cuEventRecord(CUevent, CUstream);
+CUresult cuEventQuery(CUevent);
 CUresult cuEventSynchronize(CUevent);
 CUresult cuEventDestroy_v2(CUevent);
 

@@ -37,6 +37,33 @@ fn the_preload_library_exports_its_list() {
     exports_equal("preload-exports.txt", &preload_library());
 }
 
+/// A function that the library does not export passes the relay by. These are parts of the names of
+/// those that may: they queue no work, wait for none, and change nothing that a relayed call uses.
+const UNORDERED: &str = "Get Create Import Export Enumerate Encode Register Coredump Logs cuLink cuGraph \
+    cuUserObject cuDev cuTensorMap cuParamSet cuCtxAttach cuCtxFromGreenCtx Current cuCheckpoint cuFuncIsLoaded \
+    cuFuncSetBlockShape cuStreamIsCapturing Capture cuMulticastAddDevice cuLogicalEndpoint cuMemSetMemPool \
+    cuDestroyExternalSemaphore cuTexRefSetBorderColor cuTexRefSetMaxAnisotropy cuTexRefSetMipmap";
+
+#[test]
+fn every_function_of_the_driver_is_kept_in_order_or_needs_none() {
+    let all = fs::read_to_string(repository().join("cuda-sys-shim/src/generated/functions.txt"));
+    let (all, exported) = (all.unwrap(), exports(&preload_library()));
+    let has = |list: &str, name: &str| list.lines().any(|it| it == name);
+    // The first versions of these take 32-bit addresses, and no 64-bit program has them.
+    let is_obsolete = |name: &str| {
+        (name.starts_with("cuMem") || name.starts_with("cuTexRefSetAddress"))
+            && has(&all, &format!("{name}_v2"))
+            || name == "cuTexRefSetAddress2D_v2"
+    };
+    let is_unordered = |name: &str| UNORDERED.split(' ').any(|part| name.contains(part));
+    let others = all.lines().filter(|it| !has(&exported, it));
+    let unknown = Vec::from_iter(others.filter(|it| !is_obsolete(it) && !is_unordered(it)));
+    assert!(
+        all.lines().count() > 600 && unknown.is_empty(),
+        "{unknown:?}"
+    );
+}
+
 #[test]
 fn the_hpvm_library_exports_its_list() {
     exports_equal("hpvm-exports.txt", &shared_library("libulms_hpvm.so"));

@@ -23,6 +23,7 @@ pub mod prefetch;
 pub mod reach;
 pub mod roles;
 pub mod sampling;
+pub mod shapes;
 pub mod sharing;
 pub mod small_list;
 pub mod swelling;

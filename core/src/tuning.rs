@@ -38,6 +38,14 @@ tuning! {
     /// Operations that one fence may stand for, for the same reason.
     batch_operations: usize = 128,
 
+    // The relay.
+
+    /// Calls by which the program may be ahead of the GPU and still be relayed. The driver queues about
+    /// a thousand before a launch blocks, and a relay that blocked would hold up every thread.
+    relayed_lead: u64 = 896,
+    /// Calls that are made directly after two threads were seen at different work: about a step.
+    direct_calls: u64 = 4096,
+
     // Plans.
 
     /// Steps of planning that each page touched pays for, since no page moves meanwhile.

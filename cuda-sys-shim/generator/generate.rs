@@ -1,5 +1,6 @@
 //! Writes `src/generated`. Run it through `cuda-sys-shim/regenerate`, which fetches the headers.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: cuda-sys-generator INCLUDE_DIR OUTPUT_DIR".into());
     };
     std::fs::write(output.join("cuda.rs"), cuda(include)?)?;
+    std::fs::write(output.join("functions.txt"), function_names(include)?)?;
     std::fs::write(output.join("opencl.rs"), opencl(include)?)?;
     Ok(())
 }
@@ -50,11 +52,24 @@ impl ParseCallbacks for PlainData {
     }
 }
 
-fn cuda(include: &Path) -> Result<String, Box<dyn Error>> {
-    let mut builder = builder(include)
+fn driver_builder(include: &Path) -> bindgen::Builder {
+    builder(include)
         .header_contents("driver.h", "#include <cuda.h>")
         // Declares every version of a function, and its per-thread-stream variant.
         .clang_arg("-D__CUDA_API_VERSION_INTERNAL")
+}
+
+/// All of the driver's, one to a line.
+fn function_names(include: &Path) -> Result<String, Box<dyn Error>> {
+    let bindings = driver_builder(include).allowlist_function("cu.*");
+    let bindings = bindings.generate()?.to_string();
+    let declared = bindings.split("pub fn ").skip(1);
+    let names = BTreeSet::from_iter(declared.filter_map(|it| Some(it.split_once('(')?.0)));
+    Ok(names.iter().map(|name| format!("{name}\n")).collect())
+}
+
+fn cuda(include: &Path) -> Result<String, Box<dyn Error>> {
+    let mut builder = driver_builder(include)
         // Declared by hand in `cuda.rs`.
         .blocklist_type("CUmemLocation_st.*")
         .parse_callbacks(Box::new(PlainData));

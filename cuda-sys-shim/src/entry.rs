@@ -29,7 +29,7 @@ pub struct Entry {
 
 impl Entry {
     /// `name` ends in its only NUL.
-    pub(crate) const fn new(name: &'static str) -> Self {
+    pub const fn new(name: &'static str) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
             panic!("a symbol name ends in its only NUL")
         };

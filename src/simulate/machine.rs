@@ -1,6 +1,7 @@
-//! The clocks of a paging program: its host thread, the worker, the link and the GPU.
+//! The clocks of a paging program: its own thread, the worker, the link and the GPU.
 //!
-//! The host leads. Before it does anything, the worker catches up with it.
+//! The *host* is whichever thread makes the calls, the program's or the relay. It leads: before it
+//! does anything, the worker catches up with it.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
@@ -22,6 +23,8 @@ use super::{Observer, Outcome};
 /// The nanoseconds that the driver takes for an operation, and a framework if the trace does not say.
 const ISSUE: f64 = 4_000.0;
 const FRAMEWORK: f64 = 4_000.0;
+/// Those that the program takes to hand an operation and its tensors to the relay.
+const RELAYING: f64 = 1_500.0;
 /// Those that the host takes to record an event.
 const FENCE: f64 = 5_000.0;
 /// Those that the worker takes to notice something, and a waiting host to wake.
@@ -49,6 +52,8 @@ pub struct Machine {
     /// The bytes in use on the card and on the host, as last observed.
     memory: [u64; 2],
     host: f64,
+    /// Earlier than the host's time while the relay is behind.
+    program: f64,
     has_host_times: bool,
     worker: Worker,
     /// GPU time that packing has taken from queued work, to be added to the next operation.
@@ -83,6 +88,7 @@ impl Machine {
             page_bytes,
             memory: [0; 2],
             host: 0.0,
+            program: 0.0,
             has_host_times: false,
             worker: Worker::new(conditions, page_bytes),
             delay: 0.0,
@@ -155,22 +161,41 @@ impl Machine {
         }
     }
 
+    /// The program waits for the relay.
+    pub fn catch_up(&mut self) {
+        self.program = self.host;
+    }
+
+    fn is_relay_open(&self) -> bool {
+        let oldest = (self.queued.len()).checked_sub(TUNING.relayed_lead as usize);
+        self.engine.phase() != Phase::Fitting
+            && !self.engine.may_refuse()
+            && oldest.is_none_or(|it| self.queued[it] <= self.program)
+    }
+
     /// Holds the host until the operation's pages are ready, then queues it.
     pub fn run(
         &mut self,
         operation: Operation<'_>,
+        can_be_relayed: bool,
         stream: u64,
         nanos: u64,
         observe: Observer<'_>,
     ) -> Result<Timing> {
+        let is_relayed = can_be_relayed && self.is_relay_open();
+        if !self.has_host_times {
+            self.work_for(FRAMEWORK, observe);
+        }
+        if is_relayed {
+            self.work_for(RELAYING, observe);
+        }
         let room_at = if self.queued.len() >= QUEUE_DEPTH {
             self.queued.pop_front()
         } else {
             None
         };
         let is_paging = self.engine.phase() != Phase::Fitting;
-        let framework = if self.has_host_times { 0.0 } else { FRAMEWORK };
-        let issue = ISSUE + framework + if is_paging { TRACKING } else { 0.0 };
+        let issue = ISSUE + if is_paging { TRACKING } else { 0.0 };
         self.wait_until((self.host + issue).max(room_at.unwrap_or(0.0)), observe);
         if self.worker.mapping.contains(&self.host) {
             self.wait_until(self.worker.mapping.end + WAKE, observe);
@@ -194,6 +219,9 @@ impl Machine {
         }
         if (self.worker.ending.take()).is_some_and(|it| self.engine.can_end_paging(it)) {
             self.tell(Event::PagingEnded);
+        }
+        if !is_relayed {
+            self.catch_up();
         }
         let stall = start - unhindered;
         self.outcome.totals.stalled += stall;
@@ -247,12 +275,17 @@ impl Machine {
         Ok(in_slots.collect::<HashSet<_>>().len() as u64 * self.page_bytes)
     }
 
-    /// The host does work of its own.
+    fn work_for(&mut self, nanos: f64, observe: Observer<'_>) {
+        self.program += nanos;
+        self.wait_until(self.program, observe);
+    }
+
+    /// The program does work of its own.
     pub fn work(&mut self, nanos: u64, observe: Observer<'_>) {
         self.has_host_times = true;
-        let resumed = self.host + nanos as f64;
-        if (nanos as f64) < PAUSE || resumed <= self.gpu {
-            return self.wait_until(resumed, observe);
+        let resumed = self.program + nanos as f64;
+        if (nanos as f64) < PAUSE || resumed <= self.end() {
+            return self.work_for(nanos as f64, observe);
         }
         let began = self.end();
         self.wait_until(began, observe);
@@ -261,6 +294,7 @@ impl Machine {
         }
         self.outcome.totals.paused += self.host - began;
         self.outcome.skipped += resumed - self.host;
+        self.catch_up();
     }
 
     pub fn totals(&self) -> Totals {
@@ -274,10 +308,11 @@ impl Machine {
         }
     }
 
-    /// The host waits for one stream, or for all.
+    /// The program waits for one stream, or for all.
     pub fn synchronize(&mut self, stream: Option<u64>, observe: Observer<'_>) {
         let end = stream.map_or(Some(self.gpu), |stream| self.stream_ends.remove(&stream));
         self.wait_until(end.unwrap_or(0.0), observe);
+        self.catch_up();
     }
 
     fn note_memory(&mut self, time: f64, observe: Observer<'_>) {

@@ -192,7 +192,9 @@ impl<'a> Program<'a> {
             Work::Fill => u64::MAX - 1,
         };
         self.machine.finish_starting(&self.tracker, observe);
-        let may_be_partial = !std::mem::take(&mut self.is_node)
+        let is_node = std::mem::take(&mut self.is_node);
+        let is_on_card = !matches!(work, Work::Copy) || self.touches.len() == 2;
+        let may_be_partial = !is_node
             && matches!(work, Work::Kernel(_))
             && self.machine.engine.phase() != Phase::Fitting;
         let access = match self.slices.as_mut().filter(|_| may_be_partial) {
@@ -206,8 +208,10 @@ impl<'a> Program<'a> {
             access,
         };
         let budget = Size(self.machine.outcome.gpu_memory);
-        let timing = (self.machine.run(operation, stream, nanos, observe))
-            .with_context(|| format!("with a budget of {budget}"))?;
+        let timing = (self
+            .machine
+            .run(operation, is_on_card && !is_node, stream, nanos, observe))
+        .with_context(|| format!("with a budget of {budget}"))?;
         let (start, end, stall) = (timing.start as u64, timing.end as u64, timing.stall as u64);
         if let Some(slices) = &mut self.slices {
             let is_resident = |range: &Range<u64>| self.machine.engine.is_resident(range);
@@ -282,6 +286,7 @@ impl<'a> Program<'a> {
             .place(bytes)
             .context("the allocations add up to more than the limit of 4 TiB")?;
         let range = placed.start..placed.start + bytes;
+        self.machine.catch_up();
         self.machine.tell(engine::Event::Occupied(placed.clone()));
         self.machine.create(range.clone(), observe);
         self.tracker.allocate(range, &enter());

@@ -36,7 +36,11 @@ static void launch_beside(void (*work)(void), const char *function) {
     release(hot);
 }
 
-static void allocate(void) { release(filled(BUDGET)); }
+static void allocate(void) {
+    Tensor large = tensor(BUDGET);
+    fill(large, gpu->side);
+    release(large);
+}
 
 static void fetch(void) {
     crowd_out(gpu->side);

@@ -13,6 +13,7 @@ mod packing;
 mod parts;
 mod platforms;
 mod process;
+mod relay;
 mod segments;
 mod sharing;
 mod tiers;

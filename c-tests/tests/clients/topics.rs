@@ -39,7 +39,7 @@ macro_rules! topics {
     };
 }
 
-topics!(allocator copy device graph hidden launch lifetime lookup packing parts pointers process query random segments stream unseen);
+topics!(allocator copy device graph hidden launch lifetime lookup packing parts pointers process query random relay segments stream unseen);
 
 /// Custom kernels are suspected of more, which would hide a gap in what is followed for the others.
 #[test]

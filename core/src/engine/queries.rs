@@ -113,6 +113,11 @@ impl Engine {
         self.least_grant_lacking() == 0
     }
 
+    /// Whether an operation could be refused: the host's grant does not hold the overflow unpacked.
+    pub fn may_refuse(&self) -> bool {
+        self.room_wanted().0 > self.supply.host || self.is_host_refusing()
+    }
+
     /// Whether an extent is being added or released, and so is in no count.
     pub fn is_stock_changing(&self) -> bool {
         self.supply.is_changing()

@@ -138,6 +138,22 @@ pub struct CUuuid_st {
 pub type CUuuid = CUuuid_st;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct CUipcEventHandle_st {
+    pub reserved: [::core::ffi::c_char; 64usize],
+}
+impl Default for CUipcEventHandle_st {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUipcEventHandle_v1 = CUipcEventHandle_st;
+pub type CUipcEventHandle = CUipcEventHandle_v1;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct CUipcMemHandle_st {
     pub reserved: [::core::ffi::c_char; 64usize],
 }
@@ -3283,6 +3299,8 @@ driver_functions! {
         bytesize: usize,
         flags: ::core::ffi::c_uint,
     ) -> CUresult;
+    pub fn cuIpcGetEventHandle(pHandle: *mut CUipcEventHandle, event: CUevent) -> CUresult;
+    pub fn cuIpcOpenEventHandle(phEvent: *mut CUevent, handle: CUipcEventHandle) -> CUresult;
     pub fn cuIpcGetMemHandle(pHandle: *mut CUipcMemHandle, dptr: CUdeviceptr) -> CUresult;
     pub fn cuIpcOpenMemHandle_v2(
         pdptr: *mut CUdeviceptr,
@@ -3750,6 +3768,11 @@ driver_functions! {
     pub fn cuStreamDestroy_v2(hStream: CUstream) -> CUresult;
     pub fn cuEventCreate(phEvent: *mut CUevent, Flags: ::core::ffi::c_uint) -> CUresult;
     pub fn cuEventRecord_ptsz(hEvent: CUevent, hStream: CUstream) -> CUresult;
+    pub fn cuEventRecordWithFlags_ptsz(
+        hEvent: CUevent,
+        hStream: CUstream,
+        flags: ::core::ffi::c_uint,
+    ) -> CUresult;
     pub fn cuEventQuery(hEvent: CUevent) -> CUresult;
     pub fn cuEventSynchronize(hEvent: CUevent) -> CUresult;
     pub fn cuEventDestroy_v2(hEvent: CUevent) -> CUresult;
@@ -4174,6 +4197,10 @@ driver_functions! {
         flags: cuuint64_t,
         symbolStatus: *mut CUdriverProcAddressQueryResult,
     ) -> CUresult;
+    pub fn cuGetExportTable(
+        ppExportTable: *mut *const ::core::ffi::c_void,
+        pExportTableId: *const CUuuid,
+    ) -> CUresult;
     pub fn cuGreenCtxDestroy(hCtx: CUgreenCtx) -> CUresult;
     pub fn cuCtxFromGreenCtx(pContext: *mut CUcontext, hCtx: CUgreenCtx) -> CUresult;
     pub fn cuStreamGetGreenCtx(hStream: CUstream, phCtx: *mut CUgreenCtx) -> CUresult;
@@ -4191,6 +4218,7 @@ driver_functions! {
     ) -> CUresult;
     pub fn cuCtxDestroy(ctx: CUcontext) -> CUresult;
     pub fn cuStreamDestroy(hStream: CUstream) -> CUresult;
+    pub fn cuEventDestroy(hEvent: CUevent) -> CUresult;
     pub fn cuEventElapsedTime(pMilliseconds: *mut f32, hStart: CUevent, hEnd: CUevent) -> CUresult;
     pub fn cuDevicePrimaryCtxRelease(dev: CUdevice) -> CUresult;
     pub fn cuDevicePrimaryCtxReset(dev: CUdevice) -> CUresult;
@@ -4414,6 +4442,11 @@ driver_functions! {
     pub fn cuStreamQuery(hStream: CUstream) -> CUresult;
     pub fn cuStreamSynchronize(hStream: CUstream) -> CUresult;
     pub fn cuEventRecord(hEvent: CUevent, hStream: CUstream) -> CUresult;
+    pub fn cuEventRecordWithFlags(
+        hEvent: CUevent,
+        hStream: CUstream,
+        flags: ::core::ffi::c_uint,
+    ) -> CUresult;
     pub fn cuLaunchKernel(
         f: CUfunction,
         gridDimX: ::core::ffi::c_uint,

@@ -35,6 +35,19 @@ pub fn begin(batches: [Batch; 4]) {
     }
 }
 
+/// For a launch that another thread is to make.
+pub fn current() -> [Batch; 4] {
+    CURRENT.get()
+}
+
+/// Runs `body` as if inside the call that had `batches`.
+pub fn within<T>(batches: [Batch; 4], body: impl FnOnce() -> T) -> T {
+    let own = CURRENT.replace(batches);
+    let outcome = body();
+    CURRENT.set(own);
+    outcome
+}
+
 pub fn end() {
     CURRENT.set([NONE; 4]);
 }

@@ -2,12 +2,14 @@
 
 use std::ffi::{CStr, c_char};
 use std::hash::BuildHasher;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxBuildHasher;
 use ulms_core::reach::Offsets;
+use ulms_core::shapes::AcceptedShapes;
 use ulms_core::tables::Habits;
 
 use crate::driver::{Result, output};
@@ -35,16 +37,11 @@ pub struct Kernel {
     is_collective: bool,
     pub habits: Mutex<Habits>,
     pub offsets: Mutex<Offsets>,
-    /// Those that are wide enough to hold an address or, in a custom kernel, an offset.
-    pub parameters: Vec<Parameter>,
+    /// Where each parameter lies among the bytes of its arguments.
+    pub parameters: Vec<Range<usize>>,
+    pub accepted: Mutex<AcceptedShapes>,
     /// Relaxed: the thread that finds the reason acts on it itself.
     is_doubted: AtomicBool,
-}
-
-pub struct Parameter {
-    pub index: usize,
-    pub offset: usize,
-    pub bytes: usize,
 }
 
 impl Kernel {
@@ -77,9 +74,15 @@ pub fn forget_all() {
     KERNELS.clear();
 }
 
+/// `None` until it has been found.
+#[inline]
+pub fn known(handle: CUfunction) -> Option<Arc<Kernel>> {
+    KERNELS.get(handle as usize)
+}
+
 /// `None` if the driver does not know the kernel.
 pub fn find(handle: CUfunction) -> Option<Arc<Kernel>> {
-    if let Some(kernel) = KERNELS.get(handle as usize) {
+    if let Some(kernel) = known(handle) {
         return Some(kernel);
     }
     // A launch takes either kind of handle, and only the driver can tell them apart.
@@ -150,7 +153,8 @@ fn inspect(handle: Handle) -> Result<Kernel> {
             Handle::Kernel(kernel) => Some(kernel as usize),
             Handle::Function(_) => None,
         },
-        parameters: parameters(handle, if is_custom { 4 } else { 8 })?,
+        parameters: parameters(handle)?,
+        accepted: Mutex::default(),
         kind: FxBuildHasher.hash_one(&name),
         takes_end_pointers: name.contains("reverse_iterator"),
         is_custom,
@@ -177,7 +181,7 @@ fn welcome(kernel: &Kernel) {
     }
 }
 
-fn parameters(handle: Handle, least_bytes: usize) -> Result<Vec<Parameter>> {
+fn parameters(handle: Handle) -> Result<Vec<Range<usize>>> {
     let mut parameters = Vec::new();
     for index in 0.. {
         let (mut offset, mut bytes) = (0, 0);
@@ -197,13 +201,7 @@ fn parameters(handle: Handle, least_bytes: usize) -> Result<Vec<Parameter>> {
             break;
         }
         status.check()?;
-        if bytes >= least_bytes {
-            parameters.push(Parameter {
-                index,
-                offset,
-                bytes,
-            });
-        }
+        parameters.push(offset..offset + bytes);
     }
     Ok(parameters)
 }

@@ -35,6 +35,7 @@ mod origins;
 mod paged;
 mod python;
 mod recorder;
+mod relay;
 mod runtime;
 mod signals;
 mod statistics;

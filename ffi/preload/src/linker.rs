@@ -152,6 +152,15 @@ fn resolve(name: &CStr) -> *mut c_void {
     }
 }
 
+/// Whether a later preload gets our calls, and so may make calls of its own that come back to us.
+/// The driver must have started.
+pub fn is_another_between() -> bool {
+    let addresses = (cuda_sys_shim::cuda::entry::ALL.iter()).map(|it| it.address());
+    let mut files = (addresses.filter(|it| !it.is_null())).map(|it| file_of(it));
+    let first = files.next();
+    files.any(|file| Some(file) != first)
+}
+
 /// The loader holds its lock while a library's constructor runs, and that constructor may be waiting
 /// for a thread or a lock of ours. So once the driver has started, nothing is left to look up.
 pub fn find_all_in_driver() {

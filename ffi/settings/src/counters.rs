@@ -71,6 +71,8 @@ counters! {
     disk_bytes_written,
     /// Bytes read from it.
     disk_bytes_read,
+    /// Launches, copies, fills and uses of events that returned before they reached the driver.
+    relayed_calls,
 }
 
 fn now() -> u64 {

@@ -20,4 +20,4 @@ pub use host_memory::usable_host_memory;
 pub use kernel_names::KernelNames;
 pub use memfd::users_processes;
 pub use output_path::{anchor_path, expand_path};
-pub use settings::{Analysis, Engine, LogLevel, Packing, Problem, Rdma, Settings, variable};
+pub use settings::{Analysis, Engine, LogLevel, Packing, Problem, Rdma, Relay, Settings, variable};

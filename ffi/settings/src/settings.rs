@@ -33,6 +33,8 @@ pub mod variable {
     pub const PACKING: &str = "ULMS_PACKING";
     /// Sets [`rdma`](crate::Settings::rdma).
     pub const RDMA: &str = "ULMS_RDMA";
+    /// Sets [`relay`](crate::Settings::relay).
+    pub const RELAY: &str = "ULMS_RELAY";
     /// Sets [`stats`](crate::Settings::stats).
     pub const STATS: &str = "ULMS_STATS";
     /// Sets [`trace`](crate::Settings::trace).
@@ -117,6 +119,20 @@ choice! {
 }
 
 choice! {
+    /// When a thread of the library's makes the program's launches, so that the program need not wait for them.
+    #[derive(Default)]
+    Relay {
+        /// While the job pages, unless it may use the driver in ways that the library cannot keep in order.
+        #[default]
+        Auto = "auto",
+        /// Even with a driver that is newer than the library, or whose private functions are in use.
+        Always = "always",
+        /// Never.
+        Never = "never",
+    }
+}
+
+choice! {
     /// A message is shown when its level is at most the setting.
     #[derive(Default)]
     LogLevel {
@@ -165,6 +181,8 @@ pub struct Settings {
     pub packing: Packing,
     /// When network cards may be given paged memory.
     pub rdma: Rdma,
+    /// When launches are relayed.
+    pub relay: Relay,
     /// The kernels that run with all memory mapped.
     pub map_all_for: KernelNames,
     /// A fixed share of the device, from 1 to 100 percent.
@@ -223,6 +241,9 @@ impl Settings {
                 .parse(variable::PACKING, str::parse)
                 .unwrap_or_default(),
             rdma: reader.parse(variable::RDMA, str::parse).unwrap_or_default(),
+            relay: reader
+                .parse(variable::RELAY, str::parse)
+                .unwrap_or_default(),
             map_all_for: reader
                 .parse(variable::MAP_ALL_FOR, str::parse)
                 .unwrap_or_default(),
@@ -339,6 +360,7 @@ mod tests {
             ("ULMS_ANALYSIS", "2"),
             ("ULMS_PACKING", "Never"),
             ("ULMS_RDMA", "always"),
+            ("ULMS_RELAY", "NEVER"),
         ]);
         let expected = Settings {
             gpu_memory: Some(Amount::Percent(50.0)),
@@ -353,6 +375,7 @@ mod tests {
             analysis: Some(Analysis::Allocations),
             packing: Packing::Never,
             rdma: Rdma::Always,
+            relay: Relay::Never,
             map_all_for: KernelNames::default(),
         };
         assert_eq!((settings, problems), (expected, vec![]));

@@ -43,7 +43,7 @@ static RUNTIMES_TABLE: RuntimesTable = RuntimesTable {
 };
 
 export!(cuGetExportTable(table: *mut *const c_void, id: *const [u8; 16]) 3000, |_, table, id| {
-    valid(take(id)? == RUNTIMES_ID)?;
+    valid([RUNTIMES_ID, *b"a stranger's one"].contains(&take(id)?))?;
     give(table, || Ok((&raw const RUNTIMES_TABLE).cast()))
 });
 

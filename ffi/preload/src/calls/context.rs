@@ -4,7 +4,7 @@ use cuda_sys_shim::cuda::*;
 
 use super::call::{Call, Real};
 use crate::driver::{self, Context, Result, output};
-use crate::{captures, kernels, linker, modules, paged, recorder, statistics, unified};
+use crate::{captures, kernels, linker, modules, paged, recorder, relay, statistics, unified};
 
 pub fn initialize(call: &Call<impl Real>) -> Result {
     call.forward()?;
@@ -13,8 +13,11 @@ pub fn initialize(call: &Call<impl Real>) -> Result {
     Ok(())
 }
 
-pub fn create(call: &Call<impl Real>, device: CUdevice) -> Result {
-    paged::make_context(device, || call.forward())
+pub unsafe fn create(call: &Call<impl Real>, made: *mut CUcontext, device: CUdevice) -> Result {
+    paged::make_context(device, || call.forward())?;
+    // SAFETY: the driver has just written it.
+    relay::note_context(Context(unsafe { *made }));
+    Ok(())
 }
 
 pub fn synchronize(call: &Call<impl Real>) -> Result {
@@ -57,7 +60,7 @@ pub fn destroy_green(call: &Call<impl Real>, green: CUgreenCtx) -> Result {
     // SAFETY: `output` supplies the only pointer.
     let primary = output(|primary| unsafe { cuDevicePrimaryCtxRetain(primary, device) })?;
     // Its work may run on after it, in memory that stays. A failure means that nothing runs.
-    let _ = context.synchronize();
+    let _ = relay::catch_up().and(context.synchronize());
     let ended = end(context, || call.forward(), || true);
     // SAFETY: this undoes the retain above.
     let release = || unsafe { cuDevicePrimaryCtxRelease_v2(device) }.check();
@@ -70,6 +73,8 @@ fn end(
     call: impl FnOnce() -> Result,
     has_ended: impl FnOnce() -> bool,
 ) -> Result {
+    // A context may end although a relayed call in it fails.
+    let _ = relay::catch_up();
     recorder::wait_for_times();
     crate::losses::before_end_of(context);
     if paged::around_end_of(context, || call().map(|()| has_ended()))? {
@@ -80,6 +85,7 @@ fn end(
         modules::forget_context(context);
         recorder::forget_context(context);
         unified::forget_context(context);
+        relay::forget_context(context);
     }
     Ok(())
 }

@@ -4,14 +4,17 @@
 
 mod call;
 pub mod context;
+pub mod event;
 pub mod foreign;
 pub mod graph;
 pub mod graph_memory;
 pub mod images;
+pub mod kernel_attributes;
 pub mod launch;
 pub mod memory;
 pub mod pointers;
 pub mod pool;
+pub mod relayed;
 pub mod sharing;
 pub mod stream;
 pub mod transfer;

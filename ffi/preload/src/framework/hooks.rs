@@ -2,28 +2,32 @@
 
 use std::ffi::c_void;
 
+use crate::relay;
 use crate::runtime::guard;
+
+#[inline]
+fn report(handle: fn(u64, u64), address: u64, bytes: u64) {
+    guard((), || relay::report(handle, address, bytes));
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn fromFrameworkMalloc(block: *mut c_void, bytes: usize) {
-    guard((), || {
-        super::tensor_created(block as u64, bytes as u64, true)
-    });
+    report(super::tensor_created::<true>, block as u64, bytes as u64);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn fromFrameworkFree(block: *mut c_void) {
-    guard((), || super::tensor_dropped(block as u64));
+    report(|address, _| super::tensor_dropped(address), block as u64, 0);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn fromFrameworkActivateTensor(address: u64, bytes: u64) {
-    guard((), || super::tensor_activated(address, bytes));
+    report(super::tensor_activated, address, bytes);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn fromFrameworkDeactivateTensor(address: u64, bytes: u64) {
-    guard((), || super::tensor_deactivated(address, bytes));
+    report(super::tensor_deactivated, address, bytes);
 }
 
 // The ABI has these three, but gives them no effect on memory.

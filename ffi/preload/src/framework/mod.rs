@@ -40,16 +40,16 @@ pub fn note(record: Record<'_>) {
     }
 }
 
-/// `is_hook` tells a framework that was patched for ulms from one that we listen to unasked.
+/// `IS_HOOK` tells a framework that was patched for ulms from one that we listen to unasked.
 #[inline]
-fn tensor_created(address: u64, bytes: u64, is_hook: bool) {
+fn tensor_created<const IS_HOOK: bool>(address: u64, bytes: u64) {
     let Some(range) = block(address, bytes) else {
         return;
     };
     note(Record::Tensor { address, bytes });
     let is_unified = unified::is_chosen();
     let is_heeded = heeds(Analysis::Allocations);
-    if is_heeded && (is_hook || is_unified) {
+    if is_heeded && (IS_HOOK || is_unified) {
         factor::note(Evidence::Malloc);
     }
     let guard = enter();

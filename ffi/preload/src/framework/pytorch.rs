@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
 use super::{tensor_created, tensor_dropped};
-use crate::linker;
 use crate::runtime::guard;
+use crate::{linker, relay};
 
 /// `c10::reportMemoryUsageToProfiler(void*, int64_t, size_t, size_t, c10::Device)`.
 type Report = unsafe extern "C" fn(*mut c_void, i64, usize, usize, u64);
@@ -25,8 +25,8 @@ unsafe extern "C" fn report_memory_usage(
     static ORIGINAL: OnceLock<Option<Report>> = OnceLock::new();
     if device as u8 == DEVICE_TYPE_CUDA {
         guard((), || match u64::try_from(change) {
-            Ok(bytes) => tensor_created(block as u64, bytes, false),
-            Err(_) => tensor_dropped(block as u64),
+            Ok(bytes) => relay::report(tensor_created::<false>, block as u64, bytes),
+            Err(_) => relay::report(|address, _| tensor_dropped(address), block as u64, 0),
         });
     }
     // Looked up outside the lock, which a thread inside `dlopen` could be waiting for.

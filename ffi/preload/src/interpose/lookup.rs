@@ -74,7 +74,7 @@ fn choose(library: *mut c_void, name: Option<&CStr>, caller: *const c_void) -> D
 fn hook_named(name: &CStr) -> Option<&'static Hook> {
     name.to_bytes()
         .starts_with(b"cu")
-        .then(|| HOOKS.iter().find(|hook| hook.real.name() == name))?
+        .then(|| (HOOKS.iter().copied().flatten()).find(|hook| hook.real.name() == name))?
 }
 
 /// Whether `caller` is in a library that our hooks call: the driver, or a later preload. Giving it a

@@ -4,6 +4,8 @@ mod answer;
 mod environment;
 mod lookup;
 mod old_runtime;
+mod ordered;
+mod private_tables;
 mod table;
 
 use std::ffi::{CStr, c_char, c_void};
@@ -40,7 +42,7 @@ impl Hook {
 /// # Safety
 /// The arguments are those of a `cuGetProcAddress` call.
 unsafe fn get_proc_address(
-    hooks: &[Hook],
+    hooks: &[&[Hook]],
     call: &Call<impl Real>,
     name: *const c_char,
     found: *mut *mut c_void,
@@ -48,8 +50,7 @@ unsafe fn get_proc_address(
     call.forward()?;
     // SAFETY: the driver has just read the name and written the address.
     let (name, found) = unsafe { (CStr::from_ptr(name), &mut *found) };
-    let mut variants = hooks
-        .iter()
+    let mut variants = (hooks.iter().copied().flatten())
         .filter(|hook| hook.real.name().to_bytes().starts_with(name.to_bytes()));
     if let Some(hook) = variants.find(|hook| hook.replaces(*found)) {
         *found = hook.ours;
@@ -72,17 +73,14 @@ unsafe fn get_proc_address(
 /// # Safety
 /// The arguments are those of a `cuGetProcAddress` call.
 unsafe fn get_old_proc_address(
-    hooks: &[Hook],
+    hooks: &[&[Hook]],
     call: &Call<impl Real>,
     name: *const c_char,
     found: *mut *mut c_void,
 ) -> Result {
-    // SAFETY: the caller's. After a success the driver has read the name and written the address.
-    unsafe {
-        get_proc_address(hooks, call, name, found)?;
-        old_runtime::replace_lookup(CStr::from_ptr(name), &mut *found);
-    }
-    Ok(())
+    old_runtime::note_lookup();
+    // SAFETY: the caller's.
+    unsafe { get_proc_address(hooks, call, name, found) }
 }
 
 /// The variants whose names end in `_ptsz` or `_ptds` use the calling thread's default stream.
@@ -96,10 +94,10 @@ const fn default_stream_of(name: &str) -> Stream {
 /// Each row is `names => |call, arguments...| body`. The arguments are patterns, and the body is a
 /// `Result`. It yields the exports and the list that `dlsym` and `cuGetProcAddress` consult.
 macro_rules! hooks {
-    ($($($name:ident)+ => |$call:ident $(, $pattern:tt)*| $body:expr;)*) => {
-        $(hooks!(@row [$($name)+] { $call ($($pattern,)*) $body });)*
+    ($list:ident waits: $waits:literal, $($($name:ident)+ => |$call:ident $(, $pattern:tt)*| $body:expr;)*) => {
+        $(hooks!(@row [$($name)+] { $waits $call ($($pattern,)*) $body });)*
 
-        pub(super) static HOOKS: &[super::Hook] = &[
+        static $list: &[super::Hook] = &[
             $($(super::Hook { real: &entry::$name, ours: $name as *mut _ },)+)*
         ];
     };
@@ -109,7 +107,7 @@ macro_rules! hooks {
 }
 
 macro_rules! export {
-    ($name:ident ($($argument:ident: $type:ty),*) { $call:ident $patterns:tt $body:expr }) => {
+    ($name:ident ($($argument:ident: $type:ty),*) { $waits:literal $call:ident $patterns:tt $body:expr }) => {
         #[unsafe(no_mangle)]
         #[allow(non_snake_case, unused_unsafe, clippy::macro_metavars_in_unsafe)]
         unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
@@ -119,8 +117,13 @@ macro_rules! export {
                 const { super::default_stream_of(stringify!($name)) },
             );
             let $patterns = ($($argument,)*);
-            // SAFETY: a hook asks of its pointers only what `cuda.h` asks of the program.
-            super::answer::answer(&entry::$name, $call, || unsafe { $body })
+            super::answer::answer(&entry::$name, $call, || {
+                if $waits {
+                    crate::relay::catch_up()?;
+                }
+                // SAFETY: a hook asks of its pointers only what `cuda.h` asks of the program.
+                unsafe { $body }
+            })
         }
     };
 }

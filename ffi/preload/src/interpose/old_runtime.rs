@@ -4,10 +4,10 @@
 //! The runtime checks that table's address, so the entries are replaced where they are. A table that
 //! does not look as expected is left alone, which only makes paging slow.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Once;
-use std::sync::atomic::{AtomicPtr, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 
 use cuda_sys_shim::cuda::*;
 use ulms_platform::exports::is_driver_file;
@@ -15,13 +15,11 @@ use ulms_platform::exports::is_driver_file;
 use super::answer::answer;
 use crate::calls::{Call, images, memory::insistent};
 use crate::driver::Stream;
-use crate::{linker, runtime};
+use crate::linker;
 
-type GetTable = unsafe extern "C" fn(*mut *mut usize, *const [u8; 16]) -> CUresult;
 /// Each loader takes at most this many integers, and ignores the registers of the rest.
 type Load = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> CUresult;
 
-const RUNTIMES_TABLE: [u8; 16] = 0x6bd5fb6c_5bf4_e74a_8987_d93912fd9df9_u128.to_be_bytes();
 /// A table begins with its size in bytes. This one has had from 10 to 13 entries.
 const LIKELY_BYTES: std::ops::RangeInclusive<usize> = 72..=512;
 /// The entries that load a module, and what takes the place of each.
@@ -30,34 +28,26 @@ const LOADERS: [(usize, Load); 3] = [(1, load::<0>), (6, load::<1>), (8, load::<
 const IMAGE_FIRST: usize = 2;
 
 /// Relaxed: the program orders a lookup before its call.
-static DRIVERS_GET_TABLE: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+static IS_PRESENT: AtomicBool = AtomicBool::new(false);
 static DRIVERS_LOADERS: [AtomicPtr<c_void>; 3] = [const { AtomicPtr::new(null_mut()) }; 3];
 
-/// For the first form of `cuGetProcAddress`, which no later runtime uses.
-pub fn replace_lookup(name: &CStr, found: &mut *mut c_void) {
-    if name == c"cuGetExportTable" && is_in_driver(*found) {
-        DRIVERS_GET_TABLE.store(*found, Relaxed);
-        *found = get_table as GetTable as _;
-    }
+/// The first form of `cuGetProcAddress` has been called, which no later runtime uses.
+pub fn note_lookup() {
+    IS_PRESENT.store(true, Relaxed);
 }
 
 fn is_in_driver(address: *const c_void) -> bool {
     linker::segment_at(address).is_some_and(|it| is_driver_file(it.path))
 }
 
-unsafe extern "C" fn get_table(table: *mut *mut usize, id: *const [u8; 16]) -> CUresult {
-    // SAFETY: this is handed out only once the driver's function is stored. The arguments are the program's.
-    let status = unsafe {
-        std::mem::transmute::<*mut c_void, GetTable>(DRIVERS_GET_TABLE.load(Relaxed))(table, id)
-    };
-    // SAFETY: the driver has just read the identifier and written the table's address.
-    if status == CUDA_SUCCESS && unsafe { *id } == RUNTIMES_TABLE && !runtime::is_forked() {
-        static ONCE: Once = Once::new();
-        // SAFETY: as above.
-        let replace = || unsafe { replace_loaders(*table) }.unwrap_or_else(warn);
-        ONCE.call_once(|| runtime::guard((), replace));
+/// # Safety
+/// `table` is what the driver gave for the runtime's identifier.
+pub unsafe fn note_table(table: *mut usize) {
+    static ONCE: Once = Once::new();
+    if IS_PRESENT.load(Relaxed) {
+        // SAFETY: the caller's.
+        ONCE.call_once(|| unsafe { replace_loaders(table) }.unwrap_or_else(warn));
     }
-    status
 }
 
 fn warn() {

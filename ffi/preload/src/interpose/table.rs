@@ -2,34 +2,79 @@
 
 use std::ptr::null_mut;
 
-use cuda_sys_shim::cuda::*;
+use cuda_sys_shim::cuda::{self, *};
 
-use super::{export, get_proc_address, hooks};
+use super::{Hook, export, get_proc_address, hooks, ordered, private_tables};
 use crate::calls::memory::insistent;
 use crate::calls::{
-    context, foreign, graph, images, launch, memory, pointers, pool, sharing, stream, transfer,
-    virtual_memory,
+    context, event, foreign, graph, images, kernel_attributes, launch, memory, pointers, pool,
+    relayed, sharing, stream, transfer, virtual_memory,
 };
-use crate::recorder;
 use crate::work::{Source, Transfer};
 
+pub(super) static HOOKS: &[&[Hook]] = &[AT_ONCE, IN_TURN, ordered::HOOKS];
+
 hooks! {
+    // These see to their own order, or have no bearing on relayed calls.
+    AT_ONCE waits: false,
+
     cuGetProcAddress => |call, name, found, ..| super::get_old_proc_address(HOOKS, call, name, found);
     cuGetProcAddress_v2 => |call, name, found, ..| get_proc_address(HOOKS, call, name, found);
-    cuInit => |call, _| context::initialize(call);
+    cuGetExportTable => |call, table, id| private_tables::get(call, table, id);
 
-    cuDevicePrimaryCtxRetain cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4
-        => |call, .., device| context::create(&insistent(call), device);
     cuCtxDestroy cuCtxDestroy_v2 => |call, target| context::destroy(call, target);
     cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 => |call, device| context::release_primary(call, device);
     cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 => |call, device| context::reset_primary(call, device);
     cuGreenCtxDestroy => |call, green| context::destroy_green(call, green);
+
+    cuLaunchKernel cuLaunchKernel_ptsz => |call, kernel, x, y, z, width, height, depth, shared, on, parameters, extra|
+        relayed::launch(call, kernel, ([x, y, z], [width, height, depth], shared), on, parameters, extra);
+    cuLaunchKernelEx cuLaunchKernelEx_ptsz => |call, config, kernel, parameters, extra|
+        relayed::launch_configured(call, config, kernel, parameters, extra);
+    cuMemcpyAsync cuMemcpyAsync_ptsz cuMemcpyDtoDAsync_v2 cuMemcpyDtoDAsync_v2_ptsz
+        => |call, to, from, bytes, on| relayed::copy(call, to, from, bytes, on);
+    cuMemsetD8Async cuMemsetD8Async_ptsz => |call, to, value, count, on| relayed::fill(call, cuda::cuMemsetD8Async, to, value, count, on);
+    cuMemsetD16Async cuMemsetD16Async_ptsz => |call, to, value, count, on| relayed::fill(call, cuda::cuMemsetD16Async, to, value, count, on);
+    cuMemsetD32Async cuMemsetD32Async_ptsz => |call, to, value, count, on| relayed::fill(call, cuda::cuMemsetD32Async, to, value, count, on);
+
+    cuEventRecord cuEventRecord_ptsz => |call, target, on| event::record(call, target, on, 0);
+    cuEventRecordWithFlags cuEventRecordWithFlags_ptsz => |call, target, on, flags| event::record(call, target, on, flags);
+    cuStreamWaitEvent cuStreamWaitEvent_ptsz => |call, on, target, flags| event::wait(call, on, target, flags);
+    cuEventSynchronize => |call, _| event::synchronize(call);
+    cuEventQuery cuEventElapsedTime cuEventElapsedTime_v2 cuEventDestroy cuEventDestroy_v2 => |call, ..| event::after_uses(call);
+    cuIpcGetEventHandle cuIpcOpenEventHandle => |call, ..| event::share(call);
+
+    cuLibraryGetModule cuLibraryGetKernel cuKernelGetFunction
+        => |call, part, whole, ..| images::derive(&insistent(call), part.cast(), whole.cast());
+    cuFuncSetAttribute => |call, kernel, name, value|
+        kernel_attributes::set(call, value, |now| cuda::cuFuncGetAttribute(now, name, kernel));
+    cuKernelSetAttribute => |call, name, value, kernel, device|
+        kernel_attributes::set(call, value, |now| cuda::cuKernelGetAttribute(now, name, kernel, device));
+    // Each of these may be the first use of a kernel, which loads it.
+    cuFuncLoad cuFuncGetAttribute cuKernelGetAttribute cuOccupancyMaxActiveBlocksPerMultiprocessor
+    cuOccupancyMaxPotentialBlockSize cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
+    cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxPotentialClusterSize
+    cuOccupancyMaxActiveClusters cuModuleGetFunction => |call, ..| insistent(call).forward();
+    cuStreamCreate cuStreamCreateWithPriority cuEventCreate => |call, ..| insistent(call).forward();
+
+    cuPointerGetAttribute => |call, value, attribute, address| pointers::attribute(call, value, attribute, address);
+    cuPointerGetAttributes => |call, count, attributes, values, address| pointers::attributes(call, count, attributes, values, address);
+    cuMemGetAddressRange_v2 => |call, start, bytes, address| pointers::address_range(call, start, bytes, address);
+}
+
+hooks! {
+    // These wait until the relay has caught up.
+    IN_TURN waits: true,
+
+    cuInit => |call, _| context::initialize(call).inspect(|()| ordered::find_all());
+
+    cuDevicePrimaryCtxRetain cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4
+        => |call, made, .., device| context::create(&insistent(call), made, device);
     cuCtxSynchronize cuCtxSynchronize_v2 => |call, ..| context::synchronize(call);
     cuCtxEnablePeerAccess => |call, peer, _| context::enable_peer_access(call, peer);
 
     cuStreamDestroy cuStreamDestroy_v2 => |call, on| stream::destroy(call, on);
     cuStreamSynchronize cuStreamSynchronize_ptsz => |call, on| stream::synchronize(call, on);
-    cuEventSynchronize => |call, _| recorder::in_driver(|| call.forward());
     cuStreamBeginCapture cuStreamBeginCapture_ptsz cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz
     cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz cuStreamBeginRecaptureToGraph
     cuStreamBeginRecaptureToGraph_ptsz => |call, on, ..| stream::begin_capture(call, on);
@@ -41,23 +86,11 @@ hooks! {
         => |call, loaded, image, ..| images::load(&insistent(call), loaded, image);
     cuModuleLoad cuLibraryLoadFromFile => |call, loaded, path, ..| images::load_file(&insistent(call), loaded, path);
     cuModuleUnload cuLibraryUnload => |call, handle| images::unload(call, handle.cast());
-    cuLibraryGetModule cuLibraryGetKernel cuKernelGetFunction
-        => |call, part, whole, ..| images::derive(&insistent(call), part.cast(), whole.cast());
-    // Each of these may be the first use of a kernel, which loads it.
-    cuFuncLoad cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig cuKernelGetAttribute cuKernelSetAttribute
-    cuKernelSetCacheConfig cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxPotentialBlockSize
-    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags cuOccupancyMaxPotentialBlockSizeWithFlags
-    cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxPotentialClusterSize cuOccupancyMaxActiveClusters
-    cuGraphUpload cuGraphUpload_ptsz => |call, ..| insistent(call).forward();
     cuModuleGetGlobal_v2 cuLibraryGetGlobal cuLibraryGetManaged
         => |call, _, _, handle, name| images::get_variable(&insistent(call), handle.cast(), name);
 
-    cuLaunchKernel cuLaunchKernel_ptsz => |call, kernel, _, _, _, _, _, _, _, on, parameters, extra|
-        launch::kernel(call, kernel, on, parameters, extra);
     cuLaunchCooperativeKernel cuLaunchCooperativeKernel_ptsz => |call, kernel, .., on, parameters|
         launch::kernel(call, kernel, on, parameters, null_mut());
-    cuLaunchKernelEx cuLaunchKernelEx_ptsz => |call, config, kernel, parameters, extra|
-        launch::kernel(call, kernel, config.as_ref().map_or(null_mut(), |config| config.hStream), parameters, extra);
     cuLaunch cuLaunchGrid => |call, ..| launch::unbounded(call, null_mut());
     cuLaunchGridAsync cuMemBatchDecompressAsync cuMemBatchDecompressAsync_ptsz cuFabricCpyBatchAsync
     cuFabricCpyBatchAsync_ptsz => |call, .., on| launch::unbounded(call, on);
@@ -66,9 +99,8 @@ hooks! {
     cuMemcpy cuMemcpy_ptds cuMemcpyHtoD_v2 cuMemcpyHtoD_v2_ptds cuMemcpyDtoH_v2 cuMemcpyDtoH_v2_ptds
     cuMemcpyDtoD_v2 cuMemcpyDtoD_v2_ptds
         => |call, to, from, bytes| transfer::one(call, null_mut(), || Transfer::copy(to as _, from as _, bytes));
-    cuMemcpyAsync cuMemcpyAsync_ptsz cuMemcpyHtoDAsync_v2 cuMemcpyHtoDAsync_v2_ptsz cuMemcpyDtoHAsync_v2
-    cuMemcpyDtoHAsync_v2_ptsz cuMemcpyDtoDAsync_v2 cuMemcpyDtoDAsync_v2_ptsz cuMemcpyWithAttributesAsync
-    cuMemcpyWithAttributesAsync_ptsz
+    cuMemcpyHtoDAsync_v2 cuMemcpyHtoDAsync_v2_ptsz cuMemcpyDtoHAsync_v2 cuMemcpyDtoHAsync_v2_ptsz
+    cuMemcpyWithAttributesAsync cuMemcpyWithAttributesAsync_ptsz
         => |call, to, from, bytes, .., on| transfer::one(call, on, || Transfer::copy(to as _, from as _, bytes));
     cuMemcpyPeer cuMemcpyPeer_ptds
         => |call, to, _, from, _, bytes| transfer::one(call, null_mut(), || Transfer::copy(to, from, bytes));
@@ -90,8 +122,6 @@ hooks! {
 
     cuMemsetD8_v2 cuMemsetD8_v2_ptds cuMemsetD16_v2 cuMemsetD16_v2_ptds cuMemsetD32_v2 cuMemsetD32_v2_ptds
         => |call, to, value, count| transfer::one(call, null_mut(), || transfer::fill(to, 0, size_of_val(&value), count, 1));
-    cuMemsetD8Async cuMemsetD8Async_ptsz cuMemsetD16Async cuMemsetD16Async_ptsz cuMemsetD32Async cuMemsetD32Async_ptsz
-        => |call, to, value, count, on| transfer::one(call, on, || transfer::fill(to, 0, size_of_val(&value), count, 1));
     cuMemsetD2D8_v2 cuMemsetD2D8_v2_ptds cuMemsetD2D16_v2 cuMemsetD2D16_v2_ptds cuMemsetD2D32_v2 cuMemsetD2D32_v2_ptds
         => |call, to, pitch, value, width, height|
             transfer::one(call, null_mut(), || transfer::fill(to, pitch, size_of_val(&value), width, height));
@@ -120,11 +150,11 @@ hooks! {
     cuGraphExecKernelNodeSetParams_v2 => |call, executable, node, to|
         graph::set_node(call, executable, node, to, |own| cuGraphKernelNodeSetParams_v2(own, to));
     cuGraphExecMemcpyNodeSetParams => |call, executable, node, to, _|
-        graph::set_node(call, executable, node, to, |own| cuda_sys_shim::cuda::cuGraphMemcpyNodeSetParams(own, to));
+        graph::set_node(call, executable, node, to, |own| cuda::cuGraphMemcpyNodeSetParams(own, to));
     cuGraphExecMemsetNodeSetParams => |call, executable, node, to, _|
-        graph::set_node(call, executable, node, to, |own| cuda_sys_shim::cuda::cuGraphMemsetNodeSetParams(own, to));
+        graph::set_node(call, executable, node, to, |own| cuda::cuGraphMemsetNodeSetParams(own, to));
     cuGraphExecNodeSetParams => |call, executable, node, to|
-        graph::set_node(call, executable, node, to, |own| cuda_sys_shim::cuda::cuGraphNodeSetParams(own, to));
+        graph::set_node(call, executable, node, to, |own| cuda::cuGraphNodeSetParams(own, to));
     cuGraphExecHostNodeSetParams => |call, executable, node, to|
         graph::set_node(call, executable, node, to, |own| cuGraphHostNodeSetParams(own, to));
     cuGraphExecEventRecordNodeSetEvent => |call, executable, node, to|
@@ -159,8 +189,8 @@ hooks! {
     cuMemHostRegister_v2 => |call, address, bytes, flags| foreign::register_pinned(call, address, bytes, flags);
     cuMemFreeHost cuMemHostUnregister => |call, address| foreign::release_pinned(call, address);
     cuMemPoolImportPointer cuExternalMemoryGetMappedBuffer => |call, address, ..| foreign::import(call, address);
-    cuArrayCreate_v2 cuArray3DCreate_v2 cuMipmappedArrayCreate cuCtxSetLimit cuModuleGetFunction cuStreamCreate
-    cuStreamCreateWithPriority cuEventCreate => |call, ..| insistent(call).forward();
+    cuArrayCreate_v2 cuArray3DCreate_v2 cuMipmappedArrayCreate cuCtxSetLimit cuFuncSetCacheConfig cuKernelSetCacheConfig
+    cuGraphUpload cuGraphUpload_ptsz => |call, ..| insistent(call).forward();
     cuMemGetInfo_v2 => |call, free, total| memory::report(call, free, total);
 
     cuMemAddressReserve => |call, address, bytes, alignment, _, flags| virtual_memory::reserve(call, address, bytes, alignment, flags);
@@ -174,17 +204,13 @@ hooks! {
     cuMemRetainAllocationHandle => |call, handle, address| virtual_memory::retain(call, handle, address);
     cuMemGetAllocationPropertiesFromHandle => |call, properties, handle| virtual_memory::properties(call, properties, handle);
     cuMemExportToShareableHandle => |_call, exported, handle, kind, flags|
-        virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuMemExportToShareableHandle(exported, real, kind, flags));
+        virtual_memory::with_real(handle, |real| cuda::cuMemExportToShareableHandle(exported, real, kind, flags));
     cuMulticastBindMem => |_call, group, at, handle, offset, bytes, flags|
-        virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuMulticastBindMem(group, at, real, offset, bytes, flags));
+        virtual_memory::with_real(handle, |real| cuda::cuMulticastBindMem(group, at, real, offset, bytes, flags));
     cuMulticastBindMem_v2 => |_call, group, device, at, handle, offset, bytes, flags|
-        virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuMulticastBindMem_v2(group, device, at, real, offset, bytes, flags));
+        virtual_memory::with_real(handle, |real| cuda::cuMulticastBindMem_v2(group, device, at, real, offset, bytes, flags));
     cuLogicalEndpointBindMem => |_call, endpoint, device, at, handle, offset, bytes, flags|
-        virtual_memory::with_real(handle, |real| cuda_sys_shim::cuda::cuLogicalEndpointBindMem(endpoint, device, at, real, offset, bytes, flags));
-
-    cuPointerGetAttribute => |call, value, attribute, address| pointers::attribute(call, value, attribute, address);
-    cuPointerGetAttributes => |call, count, attributes, values, address| pointers::attributes(call, count, attributes, values, address);
-    cuMemGetAddressRange_v2 => |call, start, bytes, address| pointers::address_range(call, start, bytes, address);
+        virtual_memory::with_real(handle, |real| cuda::cuLogicalEndpointBindMem(endpoint, device, at, real, offset, bytes, flags));
 
     cuPointerSetAttribute => |call, _, _, address| sharing::prepare_for_other_devices(call, address);
     cuMemGetHandleForAddressRange => |call, _, address, bytes, ..| sharing::register(call, address, bytes);

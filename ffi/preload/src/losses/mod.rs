@@ -38,6 +38,11 @@ static ACCOUNTED_UNTIL: AtomicU64 = AtomicU64::new(0);
 /// The count of launches at the last look.
 static LAUNCHES_SEEN: AtomicU64 = AtomicU64::new(0);
 
+/// Time that the relay has lost, which costs the job nothing if it is made up before anyone waits.
+static RELAYS_LAG: AtomicU64 = AtomicU64::new(0);
+static RELAYS_WAITERS: AtomicU64 = AtomicU64::new(0);
+
+thread_local!(static IS_RELAY: Cell<bool> = const { Cell::new(false) });
 thread_local!(static TOLL: Cell<Toll> = const { Cell::new(Toll::NONE) });
 
 /// What the work that a thread is about to queue has lost so far, in nanoseconds.
@@ -94,7 +99,10 @@ impl Drop for Hold {
         if BUSY.load(Relaxed) == 0 {
             let now = now();
             let lost = now.saturating_sub(ACCOUNTED_UNTIL.fetch_max(now, Relaxed).max(self.began));
-            count(lost);
+            match IS_RELAY.get() && RELAYS_WAITERS.load(Relaxed) == 0 {
+                true => drop(RELAYS_LAG.fetch_add(lost, Relaxed)),
+                false => count(lost),
+            }
             let mut toll = TOLL.get();
             match self.purpose {
                 Purpose::Waiting => toll.waiting += lost,
@@ -103,6 +111,34 @@ impl Drop for Hold {
             }
             TOLL.set(toll);
         }
+    }
+}
+
+pub fn become_relay() {
+    IS_RELAY.set(true);
+}
+
+/// The relay has no task left. If the GPUs have no work either, it is the program that they wait for.
+pub fn note_relay_idle() {
+    if BUSY.load(Relaxed) == 0 && RELAYS_WAITERS.load(Relaxed) == 0 {
+        RELAYS_LAG.store(0, Relaxed);
+    }
+}
+
+/// While it lives, a thread of the program waits for the relay.
+pub struct WaitForRelay(());
+
+impl WaitForRelay {
+    pub fn begin() -> Self {
+        RELAYS_WAITERS.fetch_add(1, Relaxed);
+        count(RELAYS_LAG.swap(0, Relaxed));
+        Self(())
+    }
+}
+
+impl Drop for WaitForRelay {
+    fn drop(&mut self) {
+        RELAYS_WAITERS.fetch_sub(1, Relaxed);
     }
 }
 

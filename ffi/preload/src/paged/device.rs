@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
 use cuda_sys_shim::cuda::*;
 use ulms_core::engine::{Engine, Event, Latches, Packing, Phase, Position};
 use ulms_core::epoch::enter;
@@ -58,6 +59,10 @@ pub struct Device {
     pub buffers: Mutex<Option<(Context, Vec<Buffer>)>>,
     /// Threads that wait for work on it. Relaxed: the lock of each lane orders it.
     pub waiters: AtomicUsize,
+    /// The lane of its last operation, and that lane's stream. Relaxed: they only prompt a fence.
+    pub last_used: CachePadded<[AtomicU64; 2]>,
+    /// As [`Engine::may_refuse`] last said. Relaxed: the program orders an allocation before its uses.
+    pub may_refuse: AtomicBool,
     pub worker: OnceLock<Thread>,
     pub steward: OnceLock<Thread>,
     /// Retired memory may be in the way of new. Relaxed: it is a hint, and the limit is checked anew.
@@ -126,6 +131,8 @@ impl Device {
             latches: engine.latches(),
             buffers: Mutex::default(),
             waiters: AtomicUsize::new(0),
+            last_used: CachePadded::default(),
+            may_refuse: AtomicBool::new(false),
             worker: OnceLock::new(),
             steward: OnceLock::new(),
             is_unpinning_urgent: AtomicBool::new(false),
@@ -264,6 +271,13 @@ impl Device {
                 Message::Fence(fence) => control.fences.push(fence),
             }
             (left, control.has_news) = (left - 1, true);
+        }
+    }
+
+    /// Its cache line is written only when the answer changes.
+    pub fn note_risk(&self, engine: &Engine) {
+        if self.may_refuse.load(Relaxed) != engine.may_refuse() {
+            self.may_refuse.store(engine.may_refuse(), Relaxed);
         }
     }
 

@@ -106,6 +106,7 @@ impl Executor {
         };
         let is_awaited = self.error.is_some() || (has_answered && control.watchers > 0);
         count(control.engine.take_totals());
+        device.note_risk(&control.engine);
         drop((control, guard));
         if is_awaited {
             device.wake_waiters();

@@ -14,7 +14,7 @@ use ulms_core::small_list::SmallList;
 
 use super::addresses::ordinal_at;
 use super::contexts::Known;
-use super::device::{Message, Touches};
+use super::device::{Device, Message, Touches};
 use super::gpu::{self, Gpu};
 use super::lanes::{self, Lane};
 use super::operands::{MemoryKind, Operand};
@@ -181,9 +181,25 @@ impl Flight {
         is_urgent: bool,
     ) -> Position {
         let lane = lanes::own(gpu.device.ordinal, queue.context, queue.stream);
+        take_over(&gpu.device, &lane);
         let (position, is_full) = lane.begin(queue.kernels, touches, gpu.device.page_bytes);
         self.lanes.push((gpu, lane, is_full || is_urgent));
         position
+    }
+}
+
+/// A thread that hands its stream to another may not be back for long, and until its last work has a
+/// fence, nothing that died since can be reused.
+#[inline]
+fn take_over(device: &Device, lane: &Lane) {
+    let [last_lane, last_stream] = &*device.last_used;
+    if last_lane.load(Relaxed) != lane.id {
+        let (other, stream) = (last_lane.swap(lane.id, Relaxed), lane.stream.0 as u64);
+        if last_stream.swap(stream, Relaxed) == stream
+            && let Some(fence) = lanes::get(other).and_then(|it| it.close())
+        {
+            device.send_fence(fence);
+        }
     }
 }
 

@@ -54,6 +54,12 @@ pub fn at(address: u64) -> Result<&'static Gpu> {
     get(ordinal_at(address).ok_or(CUDA_ERROR_INVALID_VALUE)?)
 }
 
+/// Whether a launch could fail for lack of memory.
+#[inline]
+pub fn may_refuse() -> bool {
+    all().any(|gpu| gpu.device.may_refuse.load(Relaxed))
+}
+
 /// By their ordinals.
 #[inline]
 pub fn all() -> impl Iterator<Item = &'static Gpu> {

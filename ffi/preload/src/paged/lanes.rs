@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex};
 
+use crossbeam_utils::CachePadded;
 use cuda_sys_shim::cuda::*;
 use rustc_hash::FxHashMap;
 use ulms_core::engine::{Batch, Position};
@@ -21,6 +22,10 @@ use crate::runtime::lock;
 
 /// By id, until each has ended and its work has finished.
 static LANES: HandleMap<Arc<Lane>> = HandleMap::new();
+
+/// The operations of all lanes that have begun, and that are known to have finished. Relaxed: they
+/// only say how far ahead the program is.
+static COUNTS: [CachePadded<AtomicU64>; 2] = [const { CachePadded::new(AtomicU64::new(0)) }; 2];
 
 thread_local!(static OWN: RefCell<FxHashMap<(CUdevice, Context, Stream), Own>> = RefCell::default());
 
@@ -89,6 +94,17 @@ pub fn own(device: CUdevice, context: &Arc<Known>, stream: Stream) -> Arc<Lane> 
     (OWN.try_with(find)).unwrap_or_else(|_| Own(Lane::new(device, context, stream)).0.clone())
 }
 
+pub fn get(id: u64) -> Option<Arc<Lane>> {
+    LANES.get(id as usize)
+}
+
+/// The operations that the GPUs may still have to do.
+#[inline]
+pub fn unfinished_operations() -> u64 {
+    let [begun, finished] = COUNTS.each_ref().map(|it| it.load(Relaxed));
+    begun.saturating_sub(finished)
+}
+
 /// Those that may have work, now or later.
 pub fn all() -> Vec<Arc<Lane>> {
     let mut lanes = LANES.values();
@@ -127,6 +143,7 @@ impl Lane {
         page_bytes: u64,
     ) -> (Position, bool) {
         let (queue, finished) = (&mut *lock(&self.queue), self.finished());
+        COUNTS[0].fetch_add(1, Relaxed);
         queue.begun += 1;
         queue.calls += 1;
         while queue
@@ -237,7 +254,8 @@ impl Fence {
     /// Its work has finished.
     pub fn retire(self) -> Position {
         // Release: see `finished`.
-        self.lane.finished.fetch_max(self.number, Release);
+        let before = self.lane.finished.fetch_max(self.number, Release);
+        COUNTS[1].fetch_add(self.number.saturating_sub(before), Relaxed);
         if let Ok(event) = self.event {
             self.lane.context.give_back(event);
         }

@@ -76,13 +76,15 @@ pub use contexts::{Known, note as note_context};
 pub use faults::explain;
 pub use figures::figures;
 pub use foreign::Foreign;
+pub use gpu::may_refuse;
+pub use lanes::unfinished_operations;
 pub use mode::has_paged;
 pub use operation::{run, while_mapped};
-pub use patience::PATIENCE;
+pub use patience::{PATIENCE, begin_exit, comes_free, is_exiting, poll_until};
 pub use pools::{allocate_in_order, free_in_order};
 pub use probe::PROBE;
 pub use registration::{add_foreign, remove_foreign};
-pub use search::expect_late_host_writes;
+pub use search::{expect_late_host_writes, has_late_host_writes};
 pub use serving::{
     around_end_of, before_capture, before_stream_ends, is_open_to, open_to_context,
     open_to_devices, serves,

@@ -110,6 +110,7 @@ pub fn stock_up(Gpu { device, .. }: &Gpu, space: &mut Space) -> Result {
         }
     }
     let control = device.lock();
+    device.note_risk(&control.engine);
     let limit = match &control.engine {
         engine if engine.has_enough() => return Ok(()),
         engine if engine.is_host_refusing() => Limit::System,
