@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,6 +62,12 @@ def link_speed() -> dict[str, float]:
     }
 
 
+def bytes_written() -> int:
+    """By this process, to any file."""
+    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(counts["wchar"])
+
+
 def make(name: str) -> Any:
     return getattr(importlib.import_module(f"jobs.{JOBS[name].module or name}"), name)()
 
@@ -78,12 +85,14 @@ def measure(name: str, steps: int, set_up: Callable[[Any], None]) -> dict[str, A
     set_up(job)
     times: list[float] = []
     outputs: list[Tensor] = []
+    written: list[int] = []
     start = time_when_idle()
 
     def after_step(output: Tensor) -> None:
         nonlocal start
         times.append(1e3 * (time_when_idle() - start))
         outputs.append(output.to("cpu", copy=True))
+        written.append(bytes_written())
         # The model was built on the card, which must not count against a peer that moves it away.
         if len(times) == 1 and not DRY_RUN:
             torch.cuda.reset_peak_memory_stats()
@@ -96,7 +105,7 @@ def measure(name: str, steps: int, set_up: Callable[[Any], None]) -> dict[str, A
         if weight.is_cuda:
             weight.untyped_storage().resize_(0)
     seconds = time.perf_counter() - began
-    return {"steps": times, "peak": peak, "seconds": seconds, **digest(outputs)}
+    return {"steps": times, "peak": peak, "seconds": seconds, "written": written, **digest(outputs)}
 
 
 def prepare(name: str, chosen: Sequence[str]) -> None:

@@ -41,6 +41,7 @@ class Record:
     reserved: int = 0  # The peak of PyTorch's cache.
     digest: str = ""  # Of every step's loss or output.
     seconds: float = 0  # From building the model to the end of the last step.
+    written: list[int] = field(default_factory=list)  # Bytes, by the end of each step.
     stats: dict[str, float] = field(default_factory=dict)
 
     @property

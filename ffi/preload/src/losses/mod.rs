@@ -35,8 +35,8 @@ const LONGEST_WATCH: u64 = 5_000_000;
 static BUSY: AtomicU64 = AtomicU64::new(0);
 /// Before this, the GPUs had work or the time has been counted. So threads that wait together count once.
 static ACCOUNTED_UNTIL: AtomicU64 = AtomicU64::new(0);
-/// The count of launches at the last look.
-static LAUNCHES_SEEN: AtomicU64 = AtomicU64::new(0);
+/// The counts of launches and of relayed calls at the last look.
+static SEEN: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
 /// Time that the relay has lost, which costs the job nothing if it is made up before anyone waits.
 static RELAYS_LAG: AtomicU64 = AtomicU64::new(0);
@@ -153,8 +153,11 @@ pub fn note_look(device: CUdevice, is_busy: bool, last_look: Option<Instant>) {
         return;
     }
     let passed = last_look.map_or(0, |then| then.elapsed().as_nanos() as u64);
-    let launches = counters().launches.load(Relaxed);
-    let new = launches.saturating_sub(LAUNCHES_SEEN.swap(launches, Relaxed));
+    let [launches, relayed] =
+        [&counters().launches, &counters().relayed_calls].map(|it| it.load(Relaxed));
+    let [new, relayed] = [(launches, &SEEN[0]), (relayed, &SEEN[1])]
+        .map(|(now, seen)| now.saturating_sub(seen.swap(now, Relaxed)));
+    let new = new.saturating_sub(relayed);
     if was_busy {
         // The work ended at some time between the two looks.
         ACCOUNTED_UNTIL.fetch_max(now().saturating_sub(passed / 2), Relaxed);
