@@ -15,10 +15,12 @@ const RUNTIMES: u128 = 0x6bd5fb6c_5bf4_e74a_8987_d93912fd9df9;
 /// Profilers, OptiX and the video codecs ask for others.
 const HARMLESS: &[u128] = &[
     RUNTIMES,
+    0x1734dc26_800d_4745_8726_c0f1e7dd8bca,
     0x195bcbf4_d67d_024a_acc5_1d29cea631ae,
     0x21318c60_9714_3248_8ca6_41ff7324c8f2,
     0x263e8860_7cd2_6143_92f6_bbd5006dfa7e,
     0x42d85a81_23f6_cb47_8298_f6e78a3aecdc,
+    0x69a28e9f_2449_8b47_b030_c5da330ea4e9,
     0x6e163fbe_b958_444d_835c_e182aff1991e,
     0xa094798c_2e74_2e74_93f2_0800200c0a66,
     0xc693336e_1121_df11_a8c3_68f355d89593,
