@@ -25,6 +25,14 @@ def report(result: Mapping[str, Any]) -> None:
     print(MARK + json.dumps(result), flush=True)
 
 
+def answer_calls(server: object) -> dict[str, Any]:
+    """Called in the child. Each line of input is a method and its arguments, and gets an answer."""
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(getattr(server, name)(*arguments)), flush=True)
+    return {}
+
+
 def python(*arguments: str) -> list[str]:
     return [sys.executable, "-X", "faulthandler", *arguments]
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from fnmatch import fnmatch
 from functools import partial
+from statistics import median
 from typing import Any
 
 from cases.tenant import Tenant
@@ -19,16 +20,17 @@ from child import GIB, HERE, MIB, Child, Outcome, python
 from correctness import passes, require
 
 PATIENCE = 60
-ALLOWED_SLOWDOWN, ALLOWED_CACHE_SLOWDOWN = 1.1, 1.2
+ALLOWED_SLOWDOWN, ALLOWED_CACHE_SLOWDOWN, ALLOWED_LASTING_SLOWDOWN = 1.1, 1.2, 1.02
+USUAL_ROWS, LONG_ROWS = 4096, 32768
 # Those of 64 MiB in a GiB.
 BLOCKS = 16
 
 
 class Job:
-    """A tenant in a process of its own."""
+    """A case that answers calls, in a process of its own."""
 
-    def __init__(self, start: list[str]) -> None:
-        command = [*start, *python("-m", "cases", "tenant", "serve")]
+    def __init__(self, start: list[str], module: str = "tenant") -> None:
+        command = [*start, *python("-m", "cases", module, "serve")]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=HERE)
 
@@ -151,6 +153,27 @@ def host_limit(scene: Scene) -> str:
     return lines[0]
 
 
+def rare_batch(scene: Scene) -> str:
+    """The host's speed drifts, so the job takes turns with a native one, a few steps at a time."""
+    job = Job([scene.ulms, "run", "--gpu-memory", "1GiB", "--"], "batches")
+    native = Job([], "batches")
+    scene.callback(job.end)
+    scene.callback(native.end)
+
+    def one_turn() -> float:
+        ours, theirs = (median(it.ask("seconds", USUAL_ROWS, 5)) for it in (job, native))
+        return float(ours / theirs)
+
+    ratios = [median(one_turn() for _ in range(40))]
+    for _ in range(3):
+        require(job.ask("loss", LONG_ROWS) == native.ask("loss", LONG_ROWS), "the losses differ")
+        ratios.append(median(one_turn() for _ in range(40)))
+    require(scene.figures("peak_host_bytes", job)[0] > 0, "it never paged")
+    text = "before, and after each long batch: " + " ".join(f"x{it:.3f}" for it in ratios)
+    require(max(ratios) <= ALLOWED_LASTING_SLOWDOWN, text)
+    return text
+
+
 def figures_of(function: str, ulms: list[str]) -> Outcome:
     # A failure then shows each time that paging stopped.
     child = Child(python("-m", "cases", "figures", function), ulms, {"ULMS_LOG_LEVEL": "info"})
@@ -182,7 +205,7 @@ CASES: dict[str, Callable[[Scene], str]] = {
     "server": partial(framework, "server", "2GiB", False),
     "jax-limit": partial(framework, "jax_limit", "2GiB", False),
     "device-map": partial(framework, "device_map", "512MiB", True),
-    "rare-batch": partial(framework, "rare_batch", "1GiB", True),
+    "rare-batch": rare_batch,
 }
 
 

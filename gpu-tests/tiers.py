@@ -59,7 +59,9 @@ def describe(record: Record, native: Record, speeds: tuple[float, float]) -> Non
             f" {native.peak / GIB:.1f}; the steps took {ratio:.2f} times"
             " as long as the disk needs for that (target for mistral: 1.25)"
         )
-        print("  GiB written by the end of each step:", *(f"{it / GIB:.2f}" for it in record.written))
+        print(
+            "  GiB written by the end of each step:", *(f"{it / GIB:.2f}" for it in record.written)
+        )
 
 
 def main() -> bool:

@@ -27,8 +27,10 @@ pub struct Gate(AtomicU64);
 pub enum Mode {
     /// Every page has a frame.
     Fitting,
-    /// Every live page has, or paging is ending, so a new block must ask the engine for its frames.
+    /// Every live page has, so a new block whose pages are not all resident must ask the engine.
     FittingWithGaps,
+    /// The engines may already have had their last look at the reports, so every new block must ask.
+    Ending,
     /// The pager must be told of all work and all blocks.
     Paging,
 }
@@ -90,7 +92,8 @@ impl Gate {
         match self.0.load(Acquire) & (PAGING | GAPS) {
             0 => Mode::Fitting,
             PAGING => Mode::Paging,
-            _ => Mode::FittingWithGaps,
+            GAPS => Mode::FittingWithGaps,
+            _ => Mode::Ending,
         }
     }
 
@@ -180,7 +183,7 @@ mod tests {
             gate.begin_paging();
             assert_eq!(gate.mode_after_report(), Mode::Paging);
             gate.propose_end();
-            assert_eq!(gate.mode_after_report(), Mode::FittingWithGaps);
+            assert_eq!(gate.mode_after_report(), Mode::Ending);
             assert!(gate.end_paging(None, has_gaps) && !gate.is_paging());
             assert_eq!(gate.mode_after_report(), mode);
         }

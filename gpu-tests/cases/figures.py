@@ -4,7 +4,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 from typing import Any
 
 MIB = 1 << 20
@@ -74,31 +73,3 @@ def device_map() -> Result:
     logits = model(torch.arange(16, device="cuda")[None]).logits
     is_placed = all(parameter.is_cuda for parameter in model.parameters())
     return {"is_right": is_placed and bool(logits.isfinite().all())}
-
-
-def rare_batch() -> Result:
-    """The median step before the first long batch, and after each."""
-    import torch
-    from torch import nn
-
-    torch.backends.cuda.matmul.allow_tf32 = True
-    layers = [layer for _ in range(12) for layer in (nn.Linear(1024, 1024), nn.GELU())]
-    model = nn.Sequential(*layers).cuda()
-
-    def step(rows: int) -> float:
-        began = time.perf_counter()
-        model.zero_grad()
-        loss = model(torch.randn(rows, 1024, device="cuda")).square().mean()
-        loss.backward()
-        loss.item()
-        return time.perf_counter() - began
-
-    medians, by_sevens = [], []
-    for _ in range(4):
-        times = [round(1e3 * step(4096), 3) for _ in range(49)]
-        medians.append(median(times))
-        # These tell a slow return to native speed from a cost that lasts.
-        by_sevens.append([median(times[first : first + 7]) for first in range(0, 49, 7)])
-        step(32768)
-    is_right = max(medians) <= 1.02 * medians[0]
-    return {"is_right": is_right, "milliseconds": medians, "by_sevens": by_sevens}

@@ -1,12 +1,12 @@
 """A job that does as it is told. It uses the driver alone, so it starts quickly."""
 
 import ctypes
-import json
-import sys
 import threading
 import time
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
+
+from child import answer_calls
 
 STACK_SIZE = 0
 
@@ -70,9 +70,4 @@ class Tenant:
 
 
 def serve() -> dict[str, Any]:
-    """Each line of input is a method and its arguments, and gets a line in answer."""
-    tenant = Tenant()
-    for line in sys.stdin:
-        name, *arguments = json.loads(line)
-        print(json.dumps(getattr(tenant, name)(*arguments)), flush=True)
-    return {}
+    return answer_calls(Tenant())

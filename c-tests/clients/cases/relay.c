@@ -38,11 +38,11 @@ CASE(relay, runs_ahead, "special") {
     for (int i = 0; i < 100; i++) target.expected[i] = 7;
     CHECK(cuEventRecord(event, gpu->stream));
     CHECK(cuStreamWaitEvent(gpu->side, event, 0));
+    CHECK(cuEventDestroy_v2(event));
     CHECK(cuMemcpyDtoDAsync_v2(copy.address, target.address, PIECE, gpu->side));
     memcpy(copy.expected, target.expected, PIECE);
     resume();
     VERIFY(copy, gpu->side);
-    CHECK(cuEventDestroy_v2(event));
     release(copy);
     finish();
 }

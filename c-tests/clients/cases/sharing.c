@@ -73,6 +73,12 @@ static pid_t start_stranger(size_t bytes) {
     return stranger;
 }
 
+static bool is_a_step_tracked(void) {
+    uint64_t events = driver_counter("cuEventRecord");
+    step();
+    return driver_counter("cuEventRecord") != events;
+}
+
 static void outlast_a_stranger(void (*meanwhile)(void)) {
     pid_t stranger = start_stranger(96 * MIB);
     allocate(64 * MIB);
@@ -81,9 +87,9 @@ static void outlast_a_stranger(void (*meanwhile)(void)) {
     end_helper(stranger);
     /* The search for addresses keeps a little pinned. */
     UNTIL(on_card() == 64 * MIB && on_host() < 2 * MIB, meanwhile);
-    uint64_t events = driver_counter("cuEventRecord");
-    step();
-    REQUIRE(driver_counter("cuEventRecord") == events);
+    /* A busy job's paging ends only between two of its calls, so its memory may go back first. */
+    if (meanwhile == step) UNTIL(!is_a_step_tracked(), step);
+    REQUIRE(!is_a_step_tracked());
     finish();
 }
 

@@ -26,9 +26,9 @@ pub(super) struct Loops {
 }
 
 impl Loops {
-    pub fn count_birth(&mut self) {
-        self.births += 1;
-        self.has_births = true;
+    pub fn count_births(&mut self, count: u64) {
+        self.births += count;
+        self.has_births |= count > 0;
     }
 
     /// Notes the pages of the `quiet`th operation since the last move.
@@ -72,11 +72,11 @@ mod tests {
     fn a_loop_counts_only_if_it_creates_blocks() {
         for creates in [false, true] {
             let mut loops = Loops::default();
-            loops.count_birth();
+            loops.count_births(1);
             for quiet in 1..=1024 {
                 loops.count_operation(quiet, [quiet % 8].into_iter());
                 if creates {
-                    loops.count_birth();
+                    loops.count_births(1);
                 }
             }
             assert_eq!(loops.find(1024), creates);

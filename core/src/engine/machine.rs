@@ -161,12 +161,13 @@ impl Engine {
         let is_fitting = self.phase == Phase::Fitting;
         match event {
             Event::Created(range) => {
-                self.loops.count_birth();
+                self.loops.count_births(1);
                 match is_fitting {
                     true => self.want_frames(&range),
                     false => self.pager.block_created(range),
                 }
             }
+            Event::CreatedInPlace(count) => self.loops.count_births(count),
             Event::Dropped(_) | Event::Spent(_) | Event::Freed(_) if is_fitting => {}
             Event::Dropped(range) => {
                 self.forget_contents(&range);

@@ -32,6 +32,8 @@ pub enum Event<'a> {
 
     /// A tensor or an allocation is born.
     Created(Range<u64>),
+    /// So many tensors were born in resident pages while the job fitted, and not reported one by one.
+    CreatedInPlace(u64),
     /// The framework has dropped a tensor.
     Dropped(Range<u64>),
     /// A graph's replay has no more use for these bytes. The next will use them again, unreported.

@@ -30,9 +30,22 @@ pub fn wait(call: &Call<impl Real>, stream: CUstream, event: CUevent, flags: u32
     use_in_turn(call, (event, stream, flags), wait)
 }
 
-/// A call that reads an event, or ends it.
+/// A call that reads an event.
 pub fn after_uses(call: &Call<impl Real>) -> Result {
     relay::catch_up_with_events().and_then(|()| call.forward())
+}
+
+/// One stream waits for another through an event that is destroyed straight away.
+pub fn destroy(call: &Call<impl Real>, event: CUevent) -> Result {
+    if event.is_null() || !relay::is_behind_with_events() {
+        return after_uses(call);
+    }
+    let event = Event(event);
+    relay::call(move || {
+        event.destroy();
+        Ok(())
+    });
+    Ok(())
 }
 
 pub fn synchronize(call: &Call<impl Real>) -> Result {

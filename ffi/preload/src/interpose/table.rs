@@ -41,7 +41,8 @@ hooks! {
     cuEventRecordWithFlags cuEventRecordWithFlags_ptsz => |call, target, on, flags| event::record(call, target, on, flags);
     cuStreamWaitEvent cuStreamWaitEvent_ptsz => |call, on, target, flags| event::wait(call, on, target, flags);
     cuEventSynchronize => |call, _| event::synchronize(call);
-    cuEventQuery cuEventElapsedTime cuEventElapsedTime_v2 cuEventDestroy cuEventDestroy_v2 => |call, ..| event::after_uses(call);
+    cuEventQuery cuEventElapsedTime cuEventElapsedTime_v2 => |call, ..| event::after_uses(call);
+    cuEventDestroy cuEventDestroy_v2 => |call, target| event::destroy(call, target);
     cuIpcGetEventHandle cuIpcOpenEventHandle => |call, ..| event::share(call);
 
     cuLibraryGetModule cuLibraryGetKernel cuKernelGetFunction

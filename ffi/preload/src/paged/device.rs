@@ -63,6 +63,8 @@ pub struct Device {
     pub last_used: CachePadded<[AtomicU64; 2]>,
     /// As [`Engine::may_refuse`] last said. Relaxed: the program orders an allocation before its uses.
     pub may_refuse: AtomicBool,
+    /// For [`Event::CreatedInPlace`]. Relaxed: it only says how long an end of paging lasted.
+    pub created_in_place: AtomicU64,
     pub worker: OnceLock<Thread>,
     pub steward: OnceLock<Thread>,
     /// Retired memory may be in the way of new. Relaxed: it is a hint, and the limit is checked anew.
@@ -133,6 +135,7 @@ impl Device {
             waiters: AtomicUsize::new(0),
             last_used: CachePadded::default(),
             may_refuse: AtomicBool::new(false),
+            created_in_place: AtomicU64::new(0),
             worker: OnceLock::new(),
             steward: OnceLock::new(),
             is_unpinning_urgent: AtomicBool::new(false),

@@ -26,6 +26,9 @@ use crate::kernels::Kernel;
 use crate::statistics::counters;
 use crate::work::OTHER;
 
+/// A touch that repeats one of so many before it is left out.
+const RECENT_TOUCHES: usize = 16;
+
 /// What a call needs.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -120,7 +123,18 @@ fn add_touches(operands: &[Operand], ordinal: CUdevice, touches: &mut Touches) {
         } = *memory
             && ordinal_at(range.start) == Some(ordinal)
         {
-            let mut add = |range| touches.push(Touch { range, dropped });
+            let mut add = |range| {
+                let touch = Touch { range, dropped };
+                // A recurrent layer points many times into one workspace, and each would cost all its pages.
+                if !touches
+                    .iter()
+                    .rev()
+                    .take(RECENT_TOUCHES)
+                    .any(|it| *it == touch)
+                {
+                    touches.push(touch);
+                }
+            };
             match TRACKER.has_had_reservations() {
                 true => blocks::for_each_allocated(range, add),
                 false => add(range.clone()),

@@ -81,7 +81,11 @@ pub fn begin_paging() {
     // Relaxed: the gate publishes it.
     IS_STARTING.store(true, Relaxed);
     GATE.begin_paging();
-    (controls.into_iter()).for_each(|mut control| control.apply(Event::PagingBegan));
+    for (gpu, mut control) in gpu::all().zip(controls) {
+        let created = gpu.device.created_in_place.swap(0, Relaxed);
+        control.apply(Event::CreatedInPlace(created));
+        control.apply(Event::PagingBegan);
+    }
     gpu::all().for_each(|gpu| gpu.device.wake());
 }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ulms_core::engine::{Engine, Event, Grant, Phase};
+use ulms_core::epoch::enter;
 use ulms_core::gate::Mode;
 use ulms_core::paging::Tier;
 use ulms_settings::Size;
@@ -215,8 +216,21 @@ pub fn block_created(range: Range<u64>) {
     match GATE.mode_after_report() {
         Mode::Fitting => {}
         Mode::Paging if is_sent => {}
+        Mode::FittingWithGaps if count_if_resident(&range) => {}
         _ => revive_block(&range),
     }
+}
+
+/// No page loses its frame until paging begins again, and the tracker is read anew then.
+#[inline]
+fn count_if_resident(range: &Range<u64>) -> bool {
+    let is_resident = |gpu: &&Gpu| gpu.device.latches.are_open(range, &enter());
+    let count = |gpu: &Gpu| gpu.device.created_in_place.fetch_add(1, Relaxed);
+    gpu::at(range.start)
+        .ok()
+        .filter(is_resident)
+        .map(count)
+        .is_some()
 }
 
 fn send_created(range: &Range<u64>) -> bool {

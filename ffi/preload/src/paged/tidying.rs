@@ -42,6 +42,9 @@ pub fn tidy(gpu: &Gpu, space: &mut Space) {
     if could_end {
         mode::end_paging(None, false);
     }
+    if could_end && GATE.is_paging() {
+        mode::propose_end(false);
+    }
     if !GATE.is_paging() && budget::follow(&gpu.device, space).is_err() {
         // The last context may have ended.
         space.cushion = None;

@@ -19,7 +19,7 @@ use crate::statistics::counters;
 /// The last task that records an event or waits for one. Relaxed: the program orders its uses of each.
 static LAST_EVENT_USE: AtomicU64 = AtomicU64::new(0);
 
-/// Has `call` made in its turn. Ask [`is_open_to`] first.
+/// Has `call` made in its turn. Ask [`is_open_to`] or [`is_behind_with_events`] first.
 #[inline]
 pub fn call(call: impl Fn() -> Result + Send + 'static) {
     counters().relayed_calls.fetch_add(1, Relaxed);
@@ -30,6 +30,11 @@ pub fn call(call: impl Fn() -> Result + Send + 'static) {
 pub fn call_with_event(use_event: impl Fn() -> Result + Send + 'static) {
     call(use_event);
     LAST_EVENT_USE.fetch_max(queue::posted(), Relaxed);
+}
+
+/// Whether some use of an event is pending, and a call may follow it.
+pub fn is_behind_with_events() -> bool {
+    !queue::has_done(LAST_EVENT_USE.load(Relaxed)) && permission::is_open() && !queue::has_failed()
 }
 
 /// Waits only until the driver knows of every use of an event.

@@ -109,6 +109,11 @@ pub fn pending_calls() -> u64 {
     get().map_or(0, pending)
 }
 
+/// Whether the first `count` tasks are done.
+pub fn has_done(count: u64) -> bool {
+    get().is_none_or(|it| it.has_done(count))
+}
+
 #[inline]
 pub fn has_failed() -> bool {
     get().is_some_and(|it| it.has_failed.load(Relaxed))
