@@ -59,7 +59,8 @@ def describe(outcome: Outcome) -> str:
         f"{stats['peak_allocated_bytes'] // MIB:5} MiB allocated,"
         f" {stats['peak_device_bytes'] // MIB:4} on the GPU,"
         f" {stats['bytes_out'] // MIB:6} out, {stats['in_place_launches']:4} in place,"
-        f" {stats['hidden_pointer_launches']:4} hidden, {outcome.seconds:3.0f} s"
+        f" {stats['hidden_pointer_launches']:4} hidden, {stats['relayed_calls']:5} relayed,"
+        f" {outcome.seconds:3.0f} s"
     )
 
 

@@ -127,7 +127,7 @@ tuning! {
     /// Staging buffers for the smallest overflow, which leaves the link idle in any case.
     buffers_for_small_overflow: usize = 3,
     /// Frames for each buffer, so that a small budget keeps its frames.
-    frames_per_buffer: usize = 12,
+    frames_per_buffer: usize = 7,
     /// Evictions of each page in a trial: with two, it shows whether it changes.
     trial_evictions_per_page: usize = 2,
     /// A trial fails if it saves less than one byte in this many, which would not repay the kernels.

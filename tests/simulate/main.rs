@@ -100,6 +100,29 @@ fn the_hosts_own_time_counts_only_where_the_gpu_runs_dry() {
 }
 
 #[test]
+fn a_job_that_waits_for_its_python_runs_on_while_pages_move() {
+    let slowdown = |after_each_launch: &str| {
+        let (mut trace, blocks) = (String::from("ulms-trace 1\n"), 0..40_u64);
+        let address = |block: u64| (1 << 46) + block * 128 * MIB;
+        for block in blocks.clone() {
+            trace += &format!("alloc {:x} {}\n", address(block), 128 * MIB);
+        }
+        for _ in 0..8 {
+            for block in blocks.clone() {
+                let launch = format!("launch {block} 0 2000 {:x}\n", address(block));
+                trace += &format!("host 20000\n{launch}{after_each_launch}").repeat(100);
+            }
+            trace += "sync 0\nstep\n";
+        }
+        let result = &results(trace.as_bytes(), &["--gpu-memory", "90%"])[0];
+        assert!(result["bytes_in"].as_u64().unwrap() > 0);
+        result["slowdown"].as_f64().unwrap()
+    };
+    let (relayed, waiting) = (slowdown(""), slowdown("sync 0\n"));
+    assert!(relayed < 1.02 && waiting > 1.2, "{relayed} and {waiting}");
+}
+
+#[test]
 fn training_is_foreseen_from_the_third_step() {
     // The second step, with no forecast yet, is over twice as slow at half the peak.
     let job = jobs::training(&[64; 6], false);

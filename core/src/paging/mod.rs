@@ -48,9 +48,9 @@ pub fn page_bytes_for(budget: u64) -> u64 {
     const MIB: u64 = 1 << 20;
     match budget / MIB {
         0..16 => 2 * MIB,
-        16..=1024 => 4 * MIB,
-        1025..2048 => 8 * MIB,
-        2048..4096 => 16 * MIB,
+        16..512 => 4 * MIB,
+        512..1024 => 8 * MIB,
+        1024..4096 => 16 * MIB,
         _ => LARGEST_PAGE_BYTES,
     }
 }
