@@ -258,3 +258,17 @@ pub fn sweeps(steps: usize, shuffled: bool) -> Job {
     }
     job
 }
+
+/// Goes round 40 arrays, and takes 120 turns on each.
+pub fn inner_loops(take_turn: impl Fn(&mut Job, u64, u64)) -> Job {
+    let mut job = Job::new();
+    let arrays = Vec::from_iter((0..40).map(|_| job.tensor(128 * MIB)));
+    for _ in 0..8 {
+        job.step();
+        for &array in &arrays {
+            (0..120).for_each(|turn| take_turn(&mut job, array, turn));
+        }
+    }
+    job.step();
+    job
+}

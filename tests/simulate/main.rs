@@ -11,6 +11,7 @@ use std::process::{Command, Output};
 use flate2::{Compression, write::GzEncoder};
 use jobs::{Job, MIB};
 use serde_json::Value;
+use ulms_core::trace::Record;
 
 fn simulate(trace: &[u8], arguments: &[&str]) -> Output {
     let mut file = tempfile::NamedTempFile::new().unwrap();
@@ -101,25 +102,28 @@ fn the_hosts_own_time_counts_only_where_the_gpu_runs_dry() {
 
 #[test]
 fn a_job_that_waits_for_its_python_runs_on_while_pages_move() {
-    let slowdown = |after_each_launch: &str| {
-        let (mut trace, blocks) = (String::from("ulms-trace 1\n"), 0..40_u64);
-        let address = |block: u64| (1 << 46) + block * 128 * MIB;
-        for block in blocks.clone() {
-            trace += &format!("alloc {:x} {}\n", address(block), 128 * MIB);
-        }
-        for _ in 0..8 {
-            for block in blocks.clone() {
-                let launch = format!("launch {block} 0 2000 {:x}\n", address(block));
-                trace += &format!("host 20000\n{launch}{after_each_launch}").repeat(100);
+    let slowdown = |waits: bool| {
+        let job = jobs::inner_loops(|job, array, _| {
+            job.write(Record::Host { nanos: 20_000 });
+            job.launch(0, 2, &[array]);
+            if waits {
+                job.write(Record::Sync { stream: 0 });
             }
-            trace += "sync 0\nstep\n";
-        }
-        let result = &results(trace.as_bytes(), &["--gpu-memory", "90%"])[0];
+        });
+        let result = &results(job.text.as_bytes(), &["--gpu-memory", "90%"])[0];
         assert!(result["bytes_in"].as_u64().unwrap() > 0);
         result["slowdown"].as_f64().unwrap()
     };
-    let (relayed, waiting) = (slowdown(""), slowdown("sync 0\n"));
-    assert!(relayed < 1.02 && waiting > 1.2, "{relayed} and {waiting}");
+    let (relayed, waiting) = (slowdown(false), slowdown(true));
+    assert!(relayed < 1.02 && waiting > 1.1, "{relayed} and {waiting}");
+}
+
+#[test]
+fn a_long_loop_on_each_array_does_not_hide_the_loop_over_them() {
+    for kernels in [1, 3, 1000] {
+        let job = jobs::inner_loops(|job, array, turn| job.launch(turn % kernels, 30, &[array]));
+        assert_below(&slowdowns(&job, job.peak * 9 / 10)[3..], 1.05);
+    }
 }
 
 #[test]

@@ -61,14 +61,12 @@ impl Alignment {
             self.pair(history, at, followed);
             let agrees = followed.is_some_and(|then| are_alike(history, at, then));
             self.disagreements = self.disagreements << 1 | u32::from(!agrees);
-            match check_landmarks(history, at, followed) {
-                Some(true) => self.missed_landmarks = 0,
-                Some(false) => self.missed_landmarks += 1,
-                None => {}
-            }
+            let has_missed = count_landmarks(history, at, followed, &mut self.missed_landmarks);
+            // Searches in vain may have spent the credit, and this is the best place for one.
+            let least_credit = -TUNING.most_credit / 2 * i64::from(has_missed);
             let is_lost = self.missed_landmarks >= TUNING.lost_landmarks
                 || u64::from((self.disagreements as u16).count_ones()) >= TUNING.lost_disagreements;
-            if !agrees && (is_lost || self.cursor.is_none()) && self.credit > 0 {
+            if !agrees && (is_lost || self.cursor.is_none()) && self.credit > least_credit {
                 self.relocate(history, at);
             }
         }
@@ -165,6 +163,14 @@ impl Alignment {
             let earlier = earlier.inspect(|_| self.credit -= 1);
             self.candidates
                 .extend(earlier.filter(|&then| are_alike(history, at, then)));
+            // An inner loop may have used the block too often for its first use to be among those.
+            if is_landmark(history, id) {
+                let mut earlier = history.earlier(id).skip(1).inspect(|_| self.credit -= 1);
+                let is_first =
+                    |&id: &UseId| history.previous(id).is_none() || is_landmark(history, id);
+                let first = earlier.find(is_first).map(|id| history[id].at);
+                (self.candidates).extend(first.filter(|&then| are_alike(history, at, then)));
+            }
         }
         self.candidates.sort_unstable_by(|a, b| b.cmp(a));
         self.candidates.dedup();
@@ -292,14 +298,22 @@ fn is_landmark(history: &History, id: UseId) -> bool {
         .is_some_and(|previous| history[id].at - history[previous].at >= TUNING.landmark_idleness)
 }
 
-/// Whether the counterpart of `at` shares one of its landmarks, if it has any that are old enough.
-fn check_landmarks(history: &History, at: Position, then: Option<Position>) -> Option<bool> {
+/// Keeps count of the operations in a row whose counterparts share none of their landmarks that are
+/// old enough. True if `at` is one.
+fn count_landmarks(
+    history: &History,
+    at: Position,
+    then: Option<Position>,
+    missed: &mut u64,
+) -> bool {
     let counts =
         |&id: &UseId| is_landmark(history, id) && then.is_none_or(|then| history[id].born() < then);
     let landmarks = history.uses_of(at).take(TUNING.voters).filter(counts);
-    landmarks
+    let is_shared = landmarks
         .map(|id| then.is_some_and(|then| shares_block(history, id, then)))
-        .max()
+        .max();
+    *missed = is_shared.map_or(*missed, |it| if it { 0 } else { *missed + 1 });
+    is_shared == Some(false)
 }
 
 /// Whether two operations could be counterparts. A block older than both should be used by both.
@@ -311,9 +325,14 @@ fn are_alike(history: &History, at: Position, then: Position) -> bool {
 
 /// The best score of a stretch that ends at both positions, and its length.
 fn common_past(history: &History, at: Position, then: Position, credit: &mut i64) -> (i64, u64) {
-    let (mut score, mut best) = (0, (0, 0));
+    let (mut score, mut best, mut missed_landmarks) = (0, (0, 0), 0);
     for back in 0..=then - history.oldest() {
         *credit -= 1;
+        // An inner loop agrees with itself nearly everywhere, except where its blocks change.
+        count_landmarks(history, at - back, Some(then - back), &mut missed_landmarks);
+        if missed_landmarks >= TUNING.lost_landmarks {
+            break;
+        }
         score += if are_alike(history, at - back, then - back) {
             1
         } else {
