@@ -101,6 +101,8 @@ tuning! {
     landmark_idleness: u64 = 32,
     /// Landmarks missed in a row before the cursor is lost. Fewer are noise.
     lost_landmarks: u64 = 2,
+    /// Returns of its twin to use that a block may miss before it counts as idle. Fewer are stale pointers.
+    missed_returns: u64 = 2,
     /// Disagreements in the last 16 operations before it is lost. Fewer are noise.
     lost_disagreements: u64 = 12,
     /// Points for a pair of operations that differ, where a like pair scores one.

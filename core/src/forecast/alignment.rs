@@ -292,7 +292,7 @@ fn shares_block(history: &History, id: UseId, then: Position) -> bool {
     others.any(|other| history[other].is_same_block(&history[id]))
 }
 
-fn is_landmark(history: &History, id: UseId) -> bool {
+pub(super) fn is_landmark(history: &History, id: UseId) -> bool {
     history
         .previous(id)
         .is_some_and(|previous| history[id].at - history[previous].at >= TUNING.landmark_idleness)

@@ -12,8 +12,10 @@ mod history;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use alignment::Alignment;
+use alignment::{Alignment, is_landmark};
 use history::{History, Position, Use, UseId};
+
+use crate::tuning::TUNING;
 
 /// What is expected of a block. Distances are in operations; the next operation is at 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -186,10 +188,15 @@ impl Forecast {
         let present = cursor
             .filter(|cursor| cursor.abs_diff(steady) <= tolerance)
             .unwrap_or(steady);
-        let mut latest = twin;
+        let (mut latest, mut missed) = (twin, 0);
         for id in history.later(twin) {
             if history[id].at > present {
                 return Some(Fate::Used(history[id].at - present));
+            }
+            // Or a model that waits for another would always seem to be next.
+            missed += u64::from(is_landmark(history, id) && id != twin);
+            if missed >= TUNING.missed_returns {
+                return None;
             }
             latest = id;
         }
@@ -197,5 +204,26 @@ impl Forecast {
             .death()
             .filter(|&death| death > present)
             .map(|death| Fate::Dies(death - present))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_whose_turn_is_overdue_is_needed_later_than_the_one_in_use() {
+        const LAYERS: u64 = 40;
+        let (mut forecast, mut outlook) = (Forecast::default(), Outlook::default());
+        for (model, tokens) in [(0, 20), (1, 20), (0, 20), (1, 20), (0, 30)] {
+            for layer in (0..LAYERS).cycle().take(tokens * LAYERS as usize) {
+                let start = (model * LAYERS + layer) * 100;
+                forecast.record(7, core::iter::once(start..start + 50));
+            }
+        }
+        forecast.predict(&mut outlook);
+        let (in_use, waiting) = outlook.blocks.split_at(LAYERS as usize);
+        assert!(in_use.iter().all(|(_, it)| it.distance() <= LAYERS));
+        assert!(waiting.iter().all(|(_, it)| it.distance() > LAYERS));
     }
 }
