@@ -49,7 +49,7 @@ pub fn note_context(context: Context) {
 #[inline]
 fn is_allowed() -> bool {
     GATE.is_paging()
-        && !IS_FORBIDDEN.load(Relaxed)
+        && !(IS_FORBIDDEN.load(Relaxed) || queue::is_closed())
         && !(captures::is_any_under_way() || recorder::is_on())
         && !(paged::has_late_host_writes() || paged::is_exiting() || paged::may_refuse())
 }

@@ -61,6 +61,8 @@ struct Queue {
     is_asleep: AtomicBool,
     /// Relaxed: it only keeps new calls from being relayed.
     has_failed: AtomicBool,
+    /// The process is exiting. Relaxed, for the same reason.
+    is_closed: AtomicBool,
 }
 
 #[inline]
@@ -89,6 +91,7 @@ pub fn start_in(context: Context) -> bool {
             turn: CachePadded::default(),
             is_asleep: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
         })
     };
     QUEUE.get_or_init(start).is_some()
@@ -117,6 +120,11 @@ pub fn has_done(count: u64) -> bool {
 #[inline]
 pub fn has_failed() -> bool {
     get().is_some_and(|it| it.has_failed.load(Relaxed))
+}
+
+#[inline]
+pub fn is_closed() -> bool {
+    get().is_some_and(|it| it.is_closed.load(Relaxed))
 }
 
 #[inline]
@@ -293,8 +301,17 @@ fn run() {
 /// The driver is about to be torn down, and must not find the thread inside it.
 extern "C" fn stop() {
     if let Some(queue) = get() {
-        let (count, deadline) = (posted(), Instant::now() + paged::PATIENCE);
-        paged::poll_until(deadline, || queue.has_done(count) || has_failed());
+        // A call that is left when the worker stops may never get its pages. So no more are taken, and
+        // the rest are waited for as long as they advance.
+        queue.is_closed.store(true, Relaxed);
+        while !(queue.has_done(posted()) || has_failed()) {
+            // Relaxed: it only measures progress.
+            let next = queue.done.tasks.load(Relaxed) + 1;
+            let has_advanced = || queue.has_done(next.min(posted())) || has_failed();
+            if !paged::poll_until(Instant::now() + paged::PATIENCE, has_advanced) {
+                break;
+            }
+        }
         paged::begin_exit();
         paged::comes_free(&queue.turn);
     }
