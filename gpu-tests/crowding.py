@@ -175,7 +175,7 @@ def rare_batch(scene: Scene) -> str:
 
 
 def figures_of(function: str, ulms: list[str]) -> Outcome:
-    # A failure then shows each time that paging stopped.
+    # A failure then shows what ulms did.
     child = Child(python("-m", "cases", "figures", function), ulms, {"ULMS_LOG_LEVEL": "info"})
     outcome = child.finish(2 * PATIENCE)
     require(outcome.result.get("is_right"), f"{outcome.result}; {outcome.failure()}")
